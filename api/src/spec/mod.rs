@@ -1,0 +1,148 @@
+//! The `spec` of an `EmbeddingTable`. Field comments here become the CRD's descriptions.
+
+mod bytes;
+mod checkpoints;
+mod kubernetes;
+mod maths;
+mod tiers;
+
+pub use bytes::ByteSize;
+pub use checkpoints::{Checkpoints, ObjectStore, RestoreFrom, Schedule};
+pub use kubernetes::{DeletionPolicy, PodMetadata, PodSettings, Storage};
+pub use maths::{Initializer, InitializerKind, Optimizer, OptimizerKind};
+pub use tiers::{Budget, Caches, GpuCache, MemoryCache, Policy};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Result, ensure};
+
+pub const MAX_DIMENSION: u32 = 4096;
+pub const MAX_SHARDS: u32 = 1024;
+
+/// An embedding table: one row of numbers for every int64 id.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct TableSpec {
+    /// Numbers in a row, from 1 to 4096. Can't change.
+    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = MAX_DIMENSION)))]
+    pub dimension: u32,
+    /// How the numbers are stored. Can't change.
+    #[serde(default)]
+    pub dtype: Dtype,
+    /// How many parts the table is split into, from 1 to 1024. Each runs in a pod of its own.
+    #[serde(default = "one")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = MAX_SHARDS)))]
+    pub shards: u32,
+    /// What an id reads as until it is written. Can't change.
+    #[serde(default)]
+    pub initializer: Initializer,
+    /// How `update` turns gradients into new rows.
+    #[serde(default)]
+    pub optimizer: Optimizer,
+    /// What a crash keeps.
+    #[serde(default)]
+    pub durability: Durability,
+    /// The caches of each shard.
+    #[serde(default)]
+    pub caches: Caches,
+    /// When checkpoints are taken, where they go and how many stay.
+    #[serde(default)]
+    pub checkpoints: Checkpoints,
+    /// A checkpoint to start from. Read once, when the table is first created.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restore_from: Option<RestoreFrom>,
+    /// The volume of each shard. Kubernetes only.
+    #[serde(default)]
+    pub storage: Storage,
+    /// What deleting the table does to its volumes. The bucket is never touched. Kubernetes only.
+    #[serde(default)]
+    pub deletion_policy: DeletionPolicy,
+    /// Resources, placement and metadata of the shards' pods. Kubernetes only.
+    #[serde(default)]
+    pub pod: PodSettings,
+}
+
+fn one() -> u32 {
+    1
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "camelCase")]
+pub enum Dtype {
+    #[default]
+    Float32,
+}
+
+/// `journal` keeps every acknowledged write. `checkpoint` logs nothing, and a crash returns the
+/// shard to its last checkpoint or clean stop.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "camelCase")]
+pub enum Durability {
+    #[default]
+    Journal,
+    Checkpoint,
+}
+
+impl TableSpec {
+    /// Checks what the types alone can't. The error names the field.
+    pub fn validate(&self) -> Result<()> {
+        let Self { dimension, shards, .. } = self;
+        ensure!(
+            (1..=MAX_DIMENSION).contains(dimension),
+            InvalidConfig,
+            "spec.dimension is {dimension}, but must be from 1 to {MAX_DIMENSION}"
+        );
+        ensure!(
+            (1..=MAX_SHARDS).contains(shards),
+            InvalidConfig,
+            "spec.shards is {shards}, but must be from 1 to {MAX_SHARDS}"
+        );
+        self.initializer.validate().map_err(|error| error.within("spec.initializer"))?;
+        self.optimizer.validate().map_err(|error| error.within("spec.optimizer"))?;
+        self.caches.validate()?;
+        self.checkpoints.validate().map_err(|error| error.within("spec.checkpoints"))?;
+        if let Some(source) = &self.restore_from {
+            source.validate().map_err(|error| error.within("spec.restoreFrom"))?;
+        }
+        Ok(())
+    }
+
+    pub fn layout(&self) -> RowLayout {
+        RowLayout {
+            dimension: self.dimension,
+            dtype: self.dtype,
+            optimizer: self.optimizer.kind,
+            initializer: self.initializer.with_defaults(),
+        }
+    }
+}
+
+/// The part of a spec that stored rows depend on. Data opens only under the layout that wrote it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RowLayout {
+    pub dimension: u32,
+    pub dtype: Dtype,
+    pub optimizer: OptimizerKind,
+    pub initializer: Initializer,
+}
+
+/// The first field that differs between two values of one struct, as (name, left, right).
+pub fn first_difference<T: Serialize>(left: &T, right: &T) -> Option<(String, String, String)> {
+    let (left, right) = (serde_json::json!(left), serde_json::json!(right));
+    let (name, value) = left.as_object()?.iter().find(|(name, value)| right[name] != **value)?;
+    Some((name.clone(), value.to_string(), right[name].to_string()))
+}
+
+/// Accepts a DNS label. Such a name is plain text in a path, a URL and a Kubernetes object's name.
+pub(crate) fn validate_name(what: &str, name: &str) -> Result<()> {
+    let inner = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+    ensure!(
+        (1..=63).contains(&name.len()) && name.bytes().all(inner) && name.trim_matches('-') == name,
+        InvalidConfig,
+        "{what} is {name:?}, but must be 1 to 63 lower-case letters, digits or '-', with no '-' at either end"
+    );
+    Ok(())
+}

@@ -1,0 +1,98 @@
+//! What `GET /v1/tables/{t}` answers.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::Checkpoint;
+use crate::spec::TableSpec;
+use crate::{Result, ensure};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TableList {
+    pub tables: Vec<TableStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TableStatus {
+    pub name: String,
+    pub spec: TableSpec,
+    pub epoch: u64,
+    /// Rows that have been written and not deleted.
+    pub rows: u64,
+    /// `cpu`, or the name of the GPU in use. Shards that differ are all listed.
+    pub device: String,
+    /// Each tier's counters, summed over the shards.
+    pub caches: BTreeMap<String, CacheStats>,
+    pub shards: Vec<ShardStatus>,
+    /// The newest complete checkpoint.
+    pub last_checkpoint: Option<Checkpoint>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ShardStatus {
+    pub index: u32,
+    /// The URL of the shard's node. Absent when one node runs every shard.
+    pub address: Option<String>,
+    pub rows: u64,
+    pub device: String,
+    pub epoch: Epoch,
+    pub caches: BTreeMap<String, CacheStats>,
+}
+
+/// Counts since the shard's process started. Hits and misses count ids.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CacheStats {
+    pub hits: u64,
+    pub misses: u64,
+    pub evictions: u64,
+    pub rows: u64,
+    /// The memory of the rows held, the index and scratch space.
+    pub bytes: u64,
+    pub capacity_rows: u64,
+}
+
+impl CacheStats {
+    pub fn add(&mut self, other: &Self) {
+        self.hits += other.hits;
+        self.misses += other.misses;
+        self.evictions += other.evictions;
+        self.rows += other.rows;
+        self.bytes += other.bytes;
+        self.capacity_rows += other.capacity_rows;
+    }
+}
+
+/// Counts a shard's returns to a checkpoint. A table's epoch is the highest of its shards'.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Epoch {
+    /// 1 at creation. A return takes the time in milliseconds, so that the new number is above
+    /// those of the other shards without asking them.
+    pub number: u64,
+    /// The state that the shard went back to, in words.
+    pub since: String,
+}
+
+impl Epoch {
+    pub fn first() -> Self {
+        Self { number: 1, since: "its creation".into() }
+    }
+
+    pub fn next(&self, since: String, now: jiff::Timestamp) -> Self {
+        Self { number: (self.number + 1).max(now.as_millisecond().unsigned_abs()), since }
+    }
+
+    /// Refuses a client that last saw the table before this epoch.
+    pub fn admit(&self, seen: Option<u64>) -> Result<()> {
+        ensure!(
+            seen.is_none_or(|seen| seen >= self.number),
+            RolledBack,
+            "the table went back to {}, and later writes are lost; reconnect to go on from there",
+            self.since
+        );
+        Ok(())
+    }
+}
