@@ -80,7 +80,7 @@ pub struct Schedule {
 impl Schedule {
     pub fn next_after(&self, time: Timestamp) -> Option<Timestamp> {
         let whole_second = Timestamp::from_second(time.as_second()).ok()?;
-        let next = self.cron.find_next_occurrence(&whole_second.to_zoned(self.zone.clone()), false);
+        let next = self.cron.find_next_occurrence(&whole_second.to_zoned_datetime(self.zone.clone()), false);
         next.ok().map(|next| next.timestamp())
     }
 }
