@@ -1,0 +1,61 @@
+//! Reads and writes the objects of one table, and refuses any that belong to something else.
+
+use std::fmt::Debug;
+
+use k8s_openapi::NamespaceResourceScope;
+use kube::api::{Patch, PatchParams};
+use kube::{Api, Client, Resource, ResourceExt};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::readiness::{NotReady, Reason};
+use crate::table::Table;
+
+pub const FIELD_MANAGER: &str = "embank-operator";
+
+pub trait Child:
+    Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + Serialize + DeserializeOwned
+{
+}
+
+impl<K> Child for K where
+    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
+        + Clone
+        + Debug
+        + Serialize
+        + DeserializeOwned
+{
+}
+
+pub struct Children<'a> {
+    pub client: &'a Client,
+    pub table: &'a Table,
+}
+
+impl Children<'_> {
+    pub fn api<K: Child>(&self) -> Api<K> {
+        Api::namespaced(self.client.clone(), &self.table.identity.namespace)
+    }
+
+    /// Asks the API server and not a cache, which could miss a Secret that was just made.
+    pub async fn get<K: Child>(&self, name: &str) -> Result<Option<K>, NotReady> {
+        match self.api::<K>().get_opt(name).await? {
+            Some(object) if !self.table.owns(&object) => Err(Reason::NameTaken
+                .because(format!("{} {name} already exists and doesn't belong to this table", K::kind(&())))),
+            found => Ok(found),
+        }
+    }
+
+    pub async fn apply<K: Child>(&self, desired: K) -> Result<K, NotReady> {
+        let existing = self.get(&desired.name_any()).await?;
+        self.apply_over(existing.as_ref(), desired).await
+    }
+
+    /// `existing` comes from [`Self::get`]. Fields are forced only on that very object, so one that
+    /// someone else has made since is not overwritten.
+    pub async fn apply_over<K: Child>(&self, existing: Option<&K>, mut desired: K) -> Result<K, NotReady> {
+        desired.meta_mut().uid = existing.and_then(ResourceExt::uid);
+        let parameters = PatchParams { force: existing.is_some(), ..PatchParams::apply(FIELD_MANAGER) };
+        Ok(self.api().patch(&desired.name_any(), &parameters, &Patch::Apply(&desired)).await?)
+    }
+}

@@ -1,0 +1,47 @@
+use embank_api::Result;
+use embank_api::manifest::{API_VERSION, KIND, to_yaml};
+use k8s_openapi::api::core::v1::ConfigMap;
+use serde_json::json;
+
+use crate::table::Table;
+
+pub const FILE_NAME: &str = "table.yaml";
+
+/// Left out of the manifest, so that editing them restarts no node without need.
+const KUBERNETES_ONLY: [&str; 3] = ["deletionPolicy", "pod", "storage"];
+
+/// Holds the manifest that the nodes serve.
+pub fn config_map(table: &Table) -> Result<ConfigMap> {
+    let mut spec = json!(table.spec);
+    if let Some(fields) = spec.as_object_mut() {
+        fields.retain(|name, _| !KUBERNETES_ONLY.contains(&name.as_str()));
+    }
+    let metadata = json!({"name": table.identity.name, "namespace": table.identity.namespace});
+    let manifest = json!({"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec});
+    Ok(ConfigMap {
+        metadata: table.child(table.manifest_name()),
+        data: Some([(FILE_NAME.into(), to_yaml(&manifest)?)].into()),
+        ..Default::default()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::table::tests::table;
+
+    #[test]
+    fn a_node_reads_back_the_same_spec() {
+        let store = json!({"url": "s3://bucket/a: #b\n---\n$(c)", "credentialsSecret": "no"});
+        let table = table(json!({
+            "dimension": 8,
+            "initializer": {"seed": i64::MAX},
+            "checkpoints": {"schedule": "*/30 * * * *", "objectStore": store},
+            "restoreFrom": {"objectStore": store, "table": "1e3", "checkpoint": "null"},
+        }));
+        let read =
+            embank_api::manifest::parse(&config_map(&table).unwrap().data.unwrap()[FILE_NAME]).unwrap();
+        assert_eq!(read[0].spec, table.spec);
+        assert_eq!(read[0].identity.namespace, "ml");
+    }
+}

@@ -1,0 +1,148 @@
+//! A table whose spec is valid, and the names of everything that belongs to it.
+
+use std::collections::BTreeMap;
+
+use embank_api::manifest::TableIdentity;
+use embank_api::spec::TableSpec;
+use embank_api::{Code, Context, DEFAULT_PORT, Result};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
+use kube::{Resource, ResourceExt};
+use serde::Deserialize;
+
+use crate::resource::EmbeddingTable;
+
+pub const TABLE_LABEL: &str = "embank.dev/table";
+pub const UID_LABEL: &str = "embank.dev/uid";
+
+pub struct Table {
+    pub identity: TableIdentity,
+    pub spec: TableSpec,
+    owner: OwnerReference,
+}
+
+impl Table {
+    pub fn check(resource: &EmbeddingTable) -> Result<Self> {
+        let spec = TableSpec::deserialize(&resource.spec.0).or_code(Code::InvalidConfig, "spec")?;
+        spec.validate()?;
+        let mut owner = resource.controller_owner_ref(&()).unwrap_or_default();
+        // Makes `kubectl delete --cascade=foreground` wait until the pods have stopped.
+        owner.block_owner_deletion = Some(true);
+        let namespace = resource.namespace().unwrap_or_default();
+        let identity = TableIdentity { namespace, name: owner.name.clone(), uid: owner.uid.clone() };
+        identity.validate()?;
+        Ok(Self { identity, spec, owner })
+    }
+
+    pub fn name(&self) -> String {
+        self.identity.name.clone()
+    }
+
+    pub fn headless_service_name(&self) -> String {
+        format!("{}-shards", self.identity.name)
+    }
+
+    pub fn manifest_name(&self) -> String {
+        format!("{}-manifest", self.identity.name)
+    }
+
+    pub fn auth_secret_name(&self) -> String {
+        format!("{}-auth", self.identity.name)
+    }
+
+    pub fn tls_secret_name(&self) -> String {
+        format!("{}-tls", self.identity.name)
+    }
+
+    /// Claims outlive their StatefulSet and are found by name. With the uid in it, a later table of
+    /// the same name neither inherits them nor deletes them under its own policy.
+    pub fn data_volume_name(&self) -> String {
+        format!("data-{}", self.identity.uid.split('-').next().unwrap_or_default())
+    }
+
+    pub fn pod_name(&self, shard: u32) -> String {
+        format!("{}-{shard}", self.identity.name)
+    }
+
+    pub fn shard_url(&self, shard: u32) -> String {
+        let (pod, service) = (self.pod_name(shard), self.headless_service_name());
+        format!("https://{pod}.{service}.{}.svc:{DEFAULT_PORT}", self.identity.namespace)
+    }
+
+    /// Every name by which a client may reach a shard. The last two serve a port-forward.
+    pub fn hosts(&self) -> Vec<String> {
+        let TableIdentity { name, namespace, .. } = &self.identity;
+        let mut hosts = vec![name.clone()];
+        for service in [name.clone(), format!("*.{}", self.headless_service_name())] {
+            hosts.extend(["", ".svc", ".svc.cluster.local"].map(|end| format!("{service}.{namespace}{end}")));
+        }
+        hosts.extend(["localhost".into(), "127.0.0.1".into()]);
+        hosts
+    }
+
+    pub fn selector(&self) -> BTreeMap<String, String> {
+        [(TABLE_LABEL.into(), self.name()), (UID_LABEL.into(), self.identity.uid.clone())].into()
+    }
+
+    pub fn labels(&self) -> BTreeMap<String, String> {
+        let mut labels = self.selector();
+        labels.extend([
+            ("app.kubernetes.io/name".into(), "embank".into()),
+            ("app.kubernetes.io/instance".into(), self.name()),
+            ("app.kubernetes.io/managed-by".into(), "embank-operator".into()),
+        ]);
+        labels
+    }
+
+    /// The metadata of an object that is deleted along with the table.
+    pub fn child(&self, name: String) -> ObjectMeta {
+        ObjectMeta {
+            name: Some(name),
+            namespace: Some(self.identity.namespace.clone()),
+            labels: Some(self.labels()),
+            owner_references: Some(vec![self.owner.clone()]),
+            ..Default::default()
+        }
+    }
+
+    pub fn owns(&self, object: &impl ResourceExt) -> bool {
+        object.owner_references().iter().any(|owner| owner.uid == self.identity.uid)
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use k8s_openapi::api::core::v1::Service;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    pub fn resource(spec: Value) -> EmbeddingTable {
+        let uid = "0a1b2c3d-0000-4000-8000-000000000000";
+        let metadata = json!({"name": "movies", "namespace": "ml", "uid": uid, "generation": 3});
+        serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap()
+    }
+
+    pub fn table(spec: Value) -> Table {
+        Table::check(&resource(spec)).unwrap()
+    }
+
+    #[test]
+    fn a_bad_spec_is_still_a_resource_and_its_error_names_the_cause() {
+        let error = |spec| Table::check(&resource(spec)).err().unwrap().message;
+        assert!(error(json!({"dimension": 8, "storage": {"size": "9000Pi"}})).contains("9000Pi"));
+        assert!(error(json!({"dimension": 8, "checkpoints": {"schedule": "often"}})).contains("often"));
+    }
+
+    #[test]
+    fn a_recreated_table_shares_nothing_with_the_old_one() {
+        let old = table(json!({"dimension": 8}));
+        let mut recreated = resource(json!({"dimension": 8}));
+        recreated.metadata.uid = Some("ffffffff-0000-4000-8000-000000000000".into());
+        let new = Table::check(&recreated).unwrap();
+
+        let service = Service { metadata: old.child(old.name()), ..Default::default() };
+        assert!(old.owns(&service) && !new.owns(&service));
+        assert_ne!(old.data_volume_name(), new.data_volume_name());
+        assert_ne!(old.selector(), new.selector());
+    }
+}
