@@ -85,6 +85,12 @@ pub enum CheckpointState {
     Failed,
 }
 
+impl CheckpointState {
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Complete | Self::Failed)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Checkpoint {
@@ -102,6 +108,15 @@ pub struct Checkpoint {
     pub url: Option<String>,
     /// Why it failed.
     pub error: Option<String>,
+}
+
+impl Checkpoint {
+    /// Turns the state `failed` into an error.
+    pub fn unless_failed(self) -> Result<Self> {
+        let (id, why) = (&self.id, self.error.as_deref().unwrap_or_default());
+        ensure!(self.state != CheckpointState::Failed, Unavailable, "checkpoint {id} failed: {why}");
+        Ok(self)
+    }
 }
 
 /// Finds a checkpoint by its id or name, or the newest complete one for [`LATEST`].

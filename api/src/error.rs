@@ -107,10 +107,10 @@ impl<T, E: std::error::Error> Context<T> for Result<T, E> {
 /// Returns an error with this code and message unless the condition holds.
 #[macro_export]
 macro_rules! ensure {
-    ($condition:expr, $code:ident, $($message:tt)+) => {
+    ($condition:expr, $code:ident, $($message:tt)+) => {{
         let holds: bool = $condition;
         if !holds {
             return Err($crate::Code::$code.error(format!($($message)+)));
         }
-    };
+    }};
 }

@@ -1,1 +1,25 @@
+//! One shard of a table.
+//!
+//! A row's newest copy is in the first of these that has one: GPU tier, memory tier, write-back
+//! queue, RocksDB. None of them has to survive a crash. What survives is the *base*, a hard-linked
+//! copy of RocksDB as of the last *cut*, and the journal of the requests since. A cut marks the
+//! dirty rows in an instant and writes them in the background; it trims the journal, takes a
+//! checkpoint and ends a clean stop.
 
+mod config;
+mod cut;
+mod disk;
+mod gpu;
+mod host;
+mod journal;
+mod maths;
+mod memory;
+mod shard;
+mod stack;
+mod store;
+mod workers;
+
+pub use config::{ShardConfig, Tuning};
+pub use disk::{Folder, LocalCheckpoint, Seed, durable};
+pub use shard::Shard;
+pub use workers::Workers;

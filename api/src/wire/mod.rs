@@ -14,6 +14,7 @@ pub const JSON: &str = "application/json";
 pub const SAFETENSORS: &str = "application/x-safetensors";
 pub const PROBLEM: &str = "application/problem+json";
 pub const EPOCH_HEADER: &str = "embank-epoch";
+pub const SHARD_HEADER: &str = "embank-shard";
 pub const RETRY_KEY_HEADER: &str = "idempotency-key";
 /// The limit on a request's body, and on a reply's.
 pub const MAX_BODY_BYTES: usize = 256 << 20;

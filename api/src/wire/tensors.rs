@@ -94,6 +94,13 @@ pub fn values_header(rows: usize, dimension: usize) -> Vec<u8> {
     header.to_bytes()
 }
 
+/// Whether `header` says what [`values_header`] would, however it is spaced and ordered.
+pub fn is_values_header(header: &[u8], rows: usize, dimension: usize) -> bool {
+    let expected = values_header(rows, dimension);
+    let json = |header: &[u8]| serde_json::from_slice::<serde_json::Value>(header.get(8..)?).ok();
+    header == expected || json(header) == json(&expected)
+}
+
 /// Borrows each array from `body` where it is aligned.
 pub fn decode(body: &[u8]) -> Result<Message<'_>> {
     let header_bytes = body.first_chunk().map_or(0, |length| u64::from_le_bytes(*length));

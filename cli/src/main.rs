@@ -1,0 +1,97 @@
+//! The `embank` command.
+
+mod checkpoint;
+mod inquire;
+mod output;
+mod serve;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+use embank_api::{Code, Context, Result};
+use embank_client::{Node, Options, Table};
+
+/// Serves, trains and checkpoints embedding tables that are too large for GPU memory.
+#[derive(Parser)]
+#[command(name = "embank", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the tables of some manifests in this process.
+    Serve(serve::Serve),
+    /// Show a table's rows, shards and caches.
+    Status(inquire::Status),
+    /// Print the rows of some ids.
+    Lookup(inquire::Lookup),
+    /// Take, list and delete checkpoints.
+    #[command(subcommand)]
+    Checkpoint(checkpoint::Command),
+}
+
+/// How to reach a node.
+#[derive(Args)]
+struct Connection {
+    /// Any node of the table.
+    #[arg(long, env = "EMBANK_URL", default_value = "http://127.0.0.1:7400")]
+    url: String,
+    #[command(flatten)]
+    credentials: Credentials,
+    /// Print JSON instead of text.
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Args)]
+struct Credentials {
+    /// A PEM file of the certificates to trust, instead of the system's.
+    #[arg(long, env = "EMBANK_CA", value_name = "FILE")]
+    ca: Option<PathBuf>,
+}
+
+impl Credentials {
+    /// The token comes only from `EMBANK_TOKEN`, since other users can read a command line.
+    fn options(&self, patience: Duration) -> Result<Options> {
+        let ca =
+            self.ca.as_ref().map(|path| std::fs::read(path).or_code(Code::InvalidConfig, path.display()));
+        Ok(Options { token: token("EMBANK_TOKEN"), ca: ca.transpose()?, patience, direct: false })
+    }
+}
+
+fn token(variable: &str) -> Option<String> {
+    std::env::var_os(variable).map(|token| token.to_string_lossy().into_owned())
+}
+
+impl Connection {
+    const PATIENCE: Duration = Duration::from_secs(3);
+
+    fn node(&self) -> Result<Node> {
+        Node::new(&self.url, &self.credentials.options(Self::PATIENCE)?)
+    }
+
+    async fn table(&self, name: &str) -> Result<Table> {
+        Table::connect(&self.url, name, &self.credentials.options(Self::PATIENCE)?).await
+    }
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Serve(serve) => serve.run().await,
+        Command::Status(status) => status.run().await,
+        Command::Lookup(lookup) => lookup.run().await,
+        Command::Checkpoint(command) => command.run().await,
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("embank: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}

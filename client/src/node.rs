@@ -1,0 +1,267 @@
+//! HTTP calls to one node, with retries.
+
+use std::time::{Duration, Instant};
+
+use embank_api::checkpoint::{Checkpoint, CheckpointList, CheckpointRequest};
+use embank_api::status::{TableList, TableStatus};
+use embank_api::wire::{EPOCH_HEADER, JSON, RETRY_KEY_HEADER};
+use embank_api::{Code, Context, Error, Result, ensure};
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
+use reqwest::{Certificate, Method, RequestBuilder, Response, Url};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::route::Guards;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(120);
+/// With the first attempt and the last, this ends within the ten minutes that a node keeps an
+/// idempotency key.
+const MAX_PATIENCE: Duration = Duration::from_secs(5 * 60);
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub struct Options {
+    /// A bearer token.
+    pub token: Option<String>,
+    /// The certificates to trust, in PEM. Without them, those of the system.
+    pub ca: Option<Vec<u8>>,
+    /// How long to keep retrying a call that may yet succeed. Five minutes at most.
+    pub patience: Duration,
+    /// Send each id straight to its shard. Otherwise the node first connected to forwards it, which
+    /// is slower but needs only that one address.
+    pub direct: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { token: None, ca: None, patience: Duration::from_secs(60), direct: true }
+    }
+}
+
+/// Makes `ring` the provider of every TLS connection in this process, unless one is already chosen.
+#[allow(deprecated, reason = "kube brings `ring`, and rustls can't choose between two providers")]
+pub fn install_tls_provider() {
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
+#[derive(Clone)]
+pub struct Node {
+    http: reqwest::Client,
+    url: Url,
+    patience: Duration,
+}
+
+fn parse_url(text: &str) -> Result<Url> {
+    let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+    url.ok_or_else(|| {
+        Code::InvalidConfig.error(format!("{text:?} is not a URL such as http://127.0.0.1:7400"))
+    })
+}
+
+impl Node {
+    pub fn new(url: &str, options: &Options) -> Result<Self> {
+        ensure!(options.patience <= MAX_PATIENCE, InvalidConfig, "patience may be {MAX_PATIENCE:?} at most");
+        install_tls_provider();
+        let url = parse_url(url)?;
+        let mut headers = HeaderMap::new();
+        if let Some(token) = &options.token {
+            let value = HeaderValue::try_from(format!("Bearer {}", token.trim()));
+            let mut value = value.or_code(Code::InvalidConfig, "the token can't be sent")?;
+            value.set_sensitive(true);
+            headers.insert(AUTHORIZATION, value);
+        }
+        let mut builder = reqwest::Client::builder()
+            .default_headers(headers)
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            .connect_timeout(CONNECT_TIMEOUT);
+        if let Some(pem) = &options.ca {
+            let roots = Certificate::from_pem_bundle(pem).or_code(Code::InvalidConfig, "reading the CA")?;
+            ensure!(!roots.is_empty(), InvalidConfig, "the CA holds no certificate in PEM");
+            builder = builder.tls_certs_only(roots);
+        } else if url.scheme() == "http" {
+            // Loading the system's roots is slow, and fails where there are none.
+            builder = builder.tls_certs_only([]);
+        }
+        let http = builder.build().or_code(Code::InvalidConfig, "setting up HTTP")?;
+        Ok(Self { http, url, patience: options.patience })
+    }
+
+    /// Another node, with the same credentials.
+    pub fn at(&self, url: &str) -> Result<Self> {
+        let url = parse_url(url)?;
+        let downgrade = self.url.scheme() == "https" && url.scheme() == "http";
+        ensure!(!downgrade, InvalidConfig, "{url} has no TLS, but {} has", self.url);
+        Ok(Self { url, ..self.clone() })
+    }
+
+    pub fn url(&self) -> &str {
+        self.url.as_str().trim_end_matches('/')
+    }
+
+    /// Each part of `path` is escaped, so a name can't reach another route.
+    fn url_of(&self, path: &[&str]) -> Url {
+        let mut url = self.url.clone();
+        url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(path);
+        url
+    }
+
+    pub fn call(&self, method: Method, path: &[&str]) -> Call<'_> {
+        self.call_url(method, self.url_of(path))
+    }
+
+    fn call_url(&self, method: Method, url: Url) -> Call<'_> {
+        let request = self.http.request(method, url).timeout(ATTEMPT_TIMEOUT);
+        Call { node: self, request, patience: self.patience }
+    }
+
+    pub async fn tables(&self) -> Result<Vec<TableStatus>> {
+        Ok(self.call(Method::GET, &["v1", "tables"]).receive::<TableList>().await?.tables)
+    }
+
+    pub async fn status(&self, table: &str) -> Result<TableStatus> {
+        self.call(Method::GET, &["v1", "tables", table]).receive().await
+    }
+
+    /// Oldest first.
+    pub async fn checkpoints(&self, table: &str) -> Result<Vec<Checkpoint>> {
+        let call = self.call(Method::GET, &["v1", "tables", table, "checkpoints"]);
+        Ok(call.receive::<CheckpointList>().await?.checkpoints)
+    }
+
+    pub async fn create_checkpoint(
+        &self,
+        table: &str,
+        request: &CheckpointRequest,
+        wait: bool,
+        guards: Guards<'_>,
+    ) -> Result<Checkpoint> {
+        let mut url = self.url_of(&["v1", "tables", table, "checkpoints"]);
+        url.set_query(wait.then_some("wait=true"));
+        let call = self.call_url(Method::POST, url).json(request).unhurried();
+        call.epoch(guards.epoch).retry_key(guards.retry_key).receive().await
+    }
+
+    pub async fn delete_checkpoint(&self, table: &str, checkpoint: &str) -> Result<()> {
+        self.call(Method::DELETE, &["v1", "tables", table, "checkpoints", checkpoint])
+            .unhurried()
+            .send()
+            .await
+            .map(drop)
+    }
+}
+
+/// One request, which may be sent several times.
+pub struct Call<'a> {
+    node: &'a Node,
+    request: RequestBuilder,
+    patience: Duration,
+}
+
+impl Call<'_> {
+    pub(crate) fn with(self, change: impl FnOnce(RequestBuilder) -> RequestBuilder) -> Self {
+        Self { request: change(self.request), ..self }
+    }
+
+    pub fn body(self, content_type: &'static str, body: Vec<u8>) -> Self {
+        self.with(|request| request.header(CONTENT_TYPE, content_type).body(body))
+    }
+
+    pub fn json(self, body: &impl Serialize) -> Self {
+        self.body(JSON, serde_json::json!(body).to_string().into())
+    }
+
+    pub fn epoch(self, epoch: Option<u64>) -> Self {
+        epoch.into_iter().fold(self, |call, epoch| call.with(|request| request.header(EPOCH_HEADER, epoch)))
+    }
+
+    pub fn retry_key(self, key: Option<&str>) -> Self {
+        key.into_iter().fold(self, |call, key| call.with(|request| request.header(RETRY_KEY_HEADER, key)))
+    }
+
+    /// For a call that takes as long as its work does. TCP keep-alives still notice a lost node.
+    pub fn unhurried(self) -> Self {
+        self.with(|request| request.timeout(Duration::from_secs(24 * 60 * 60)))
+    }
+
+    pub(crate) fn patience_at_most(self, patience: Duration) -> Self {
+        Self { patience: self.patience.min(patience), ..self }
+    }
+
+    /// Gives the reply's body.
+    pub async fn send(&self) -> Result<impl AsRef<[u8]> + use<>> {
+        let mut retries = self.retries();
+        loop {
+            match async { self.attempt().await?.bytes().await.map_err(|error| self.failure(error)) }.await {
+                Ok(body) => return Ok(body),
+                Err(error) => retries.pause_or_fail(error).await?,
+            }
+        }
+    }
+
+    pub async fn receive<T: DeserializeOwned>(self) -> Result<T> {
+        let body = self.send().await?;
+        serde_json::from_slice(body.as_ref())
+            .or_code(Code::Internal, format_args!("the reply of {}", self.node.url()))
+    }
+
+    pub(crate) fn retries(&self) -> Retries {
+        Retries { patience: self.patience, deadline: None, pause: FIRST_PAUSE }
+    }
+
+    /// Gives a successful reply whose body is still to be read.
+    pub(crate) async fn attempt(&self) -> Result<Response> {
+        let request = self
+            .request
+            .try_clone()
+            .ok_or_else(|| Code::InvalidRequest.error("a header isn't plain text"))?;
+        let response = request.send().await.map_err(|error| self.failure(error))?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let body = response.bytes().await.map_err(|error| self.failure(error))?;
+        Err(serde_json::from_slice(&body).unwrap_or_else(|_| {
+            // Not a node's own answer, but perhaps that of a proxy in front of one.
+            let code =
+                if matches!(status.as_u16(), 429 | 502..=504) { Code::Unavailable } else { Code::Internal };
+            code.error(format!("{} answered {status}", self.node.url()))
+        }))
+    }
+
+    pub(crate) fn failure(&self, error: reqwest::Error) -> Error {
+        let code = if is_tls_refusal(&error) { Code::InvalidConfig } else { Code::Unavailable };
+        Err::<(), _>(error.without_url()).or_code(code, self.node.url()).expect_err("built from an error")
+    }
+}
+
+/// An untrusted certificate, or TLS spoken to a plain port. Waiting mends neither.
+fn is_tls_refusal(error: &(dyn std::error::Error + 'static)) -> bool {
+    // An `io::Error` leaves the error that it wraps out of its chain of sources.
+    let wrapped = error.downcast_ref::<std::io::Error>().and_then(|io| io.get_ref());
+    error.is::<rustls::Error>()
+        || wrapped.is_some_and(|inner| is_tls_refusal(inner))
+        || error.source().is_some_and(is_tls_refusal)
+}
+
+pub(crate) struct Retries {
+    patience: Duration,
+    /// Set by the first failure, since a call that waits for a checkpoint may fail late.
+    deadline: Option<Instant>,
+    pause: Duration,
+}
+
+impl Retries {
+    pub async fn pause_or_fail(&mut self, error: Error) -> Result<()> {
+        let deadline = *self.deadline.get_or_insert_with(|| Instant::now() + self.patience);
+        if !error.code.is_retryable() || Instant::now() + self.pause > deadline {
+            return Err(error);
+        }
+        // Jitter keeps the clients of a restarted node from returning all at once.
+        tokio::time::sleep(self.pause.mul_f64(rand::random_range(0.5..1.0))).await;
+        self.pause = LONGEST_PAUSE.min(2 * self.pause);
+        Ok(())
+    }
+}

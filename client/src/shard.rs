@@ -1,0 +1,117 @@
+use embank_api::request::{Lookup, Write};
+use embank_api::split::Distinct;
+use embank_api::wire::{MAX_BODY_BYTES, Message, SAFETENSORS, SHARD_HEADER, tensors};
+use embank_api::{Result, ensure};
+use reqwest::Method;
+
+use crate::route::{Destination, Guards};
+use crate::{Call, Node};
+
+/// Smaller replies aren't worth looking for repeats in.
+const DEDUPLICATE_FROM_NUMBERS: usize = 1 << 15;
+
+/// The data routes of one shard of a table, or of a node that forwards to all of them.
+#[derive(Clone)]
+pub struct RemoteShard {
+    pub node: Node,
+    pub table: String,
+    /// Makes the node refuse, rather than forward, what isn't its own.
+    pub shard: Option<u32>,
+    pub dimension: usize,
+}
+
+impl RemoteShard {
+    fn post(&self, route: &str, message: &Message, epoch: Option<u64>) -> Call<'_> {
+        let body = tensors::encode(message, self.dimension).to_vec();
+        let call = self.node.call(Method::POST, &["v1", "tables", &self.table, route]);
+        let call = match self.shard {
+            Some(shard) => call.with(|request| request.header(SHARD_HEADER, shard)),
+            None => call,
+        };
+        call.epoch(epoch).body(SAFETENSORS, body)
+    }
+
+    async fn fetch(&self, lookup: &Lookup<'_>, epoch: Option<u64>, out: &mut [f32]) -> Result<()> {
+        let message = Message::of_lookup(lookup);
+        self.check_fits(&message)?;
+        let call = self.post("lookup", &message, epoch);
+        let mut retries = call.retries();
+        while let Err(error) = self.receive_values(&call, out).await {
+            retries.pause_or_fail(error).await?;
+        }
+        Ok(())
+    }
+
+    /// Copies the numbers into `out` as they arrive.
+    async fn receive_values(&self, call: &Call<'_>, out: &mut [f32]) -> Result<()> {
+        let mut response = call.attempt().await?;
+        let rows = out.len() / self.dimension;
+        let mut rest: &mut [u8] = bytemuck::cast_slice_mut(out);
+        let header_bytes =
+            response.content_length().and_then(|bytes| (bytes as usize).checked_sub(rest.len()));
+        let (url, dimension) = (self.node.url(), self.dimension);
+        let mut header = Vec::new();
+        while let Some(chunk) = response.chunk().await.map_err(|error| call.failure(error))? {
+            let Some(header_bytes) = header_bytes else { break };
+            let (head, numbers) = chunk.split_at(chunk.len().min(header_bytes - header.len()));
+            header.extend_from_slice(head);
+            let (filled, unfilled) = rest.split_at_mut(numbers.len());
+            filled.copy_from_slice(numbers);
+            rest = unfilled;
+        }
+        let expected = rest.is_empty() && tensors::is_values_header(&header, rows, dimension);
+        ensure!(expected, Internal, "{url} didn't answer with {rows} rows of {dimension} numbers");
+        Ok(())
+    }
+
+    /// A node would hang up on a larger body, which looks like a failure worth retrying.
+    fn check_fits(&self, message: &Message) -> Result<()> {
+        let bytes: usize = tensors::encode(message, self.dimension).pieces().map(<[u8]>::len).sum();
+        ensure!(
+            bytes <= MAX_BODY_BYTES,
+            TooLarge,
+            "the request has {bytes} bytes, over 256 MiB; send fewer ids"
+        );
+        Ok(())
+    }
+}
+
+impl Destination for RemoteShard {
+    fn is_remote(&self) -> bool {
+        true
+    }
+
+    async fn lookup(&self, lookup: &Lookup<'_>, epoch: Option<u64>, out: &mut [f32]) -> Result<()> {
+        let worth_a_look = lookup.bags.is_none() && out.len() >= DEDUPLICATE_FROM_NUMBERS;
+        let distinct = worth_a_look.then(|| Distinct::of(&lookup.ids));
+        let Some(Distinct { ids, index_of }) =
+            distinct.filter(|distinct| distinct.ids.len() * 5 < lookup.ids.len() * 4)
+        else {
+            return self.fetch(lookup, epoch, out).await;
+        };
+        let width = self.dimension;
+        let fewer = Lookup { missing: lookup.missing, ..Lookup::of(&ids) };
+        self.fetch(&fewer, epoch, &mut out[..ids.len() * width]).await?;
+        // An id's index is never above its position, so working backwards overwrites nothing needed.
+        for (position, &index) in index_of.iter().enumerate().rev() {
+            out.copy_within(index as usize * width..(index as usize + 1) * width, position * width);
+        }
+        Ok(())
+    }
+
+    fn check_write(&self, write: &Write) -> Result<()> {
+        self.check_fits(&Message::of_write(write, self.dimension))
+    }
+
+    async fn write(&self, write: &Write<'_>, guards: Guards<'_>) -> Result<()> {
+        let call =
+            self.post(&write.kind().to_string(), &Message::of_write(write, self.dimension), guards.epoch);
+        call.retry_key(guards.retry_key).send().await.map(drop)
+    }
+
+    async fn prefetch(&self, ids: &[i64], epoch: Option<u64>) -> Result<()> {
+        let message = Message::of_ids(ids);
+        self.check_fits(&message)?;
+        self.post("prefetch", &message, epoch).send().await.map(drop)
+    }
+}

@@ -1,0 +1,156 @@
+//! A cut makes a new base from the shard as it is at one instant, while writes go on.
+//!
+//! Beginning one is quick: it starts a journal file and marks the dirty rows. A thread then writes
+//! the marked rows, and a writer that reaches one first hands over its old value. One cut runs at
+//! a time.
+
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use embank_api::checkpoint::CheckpointId;
+use embank_api::{Error, Result};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::journal::{self, Record, RetryKeys};
+use crate::shard::{Core, spawn};
+
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, PartialEq)]
+pub enum Purpose {
+    Trim,
+    Checkpoint(CheckpointId),
+    Stop,
+}
+
+#[derive(Default)]
+pub struct Cutter {
+    progress: Mutex<Progress>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Progress {
+    running: bool,
+    /// Of the running cut, or else of the last one.
+    purpose: Option<Purpose>,
+    error: Option<Error>,
+    thread: Option<JoinHandle<()>>,
+    abandoned: bool,
+}
+
+struct Cut {
+    purpose: Purpose,
+    base: u64,
+    rows: u64,
+    retry_keys: Vec<Record>,
+}
+
+impl Cutter {
+    /// Waits for the running cut, but not for one that is failing.
+    fn idle(&self) -> Result<MutexGuard<'_, Progress>> {
+        let mut progress = self.progress.lock();
+        self.changed.wait_while(&mut progress, |progress| progress.running && progress.error.is_none());
+        match &progress.error {
+            Some(error) if progress.running => Err(error.clone()),
+            _ => Ok(progress),
+        }
+    }
+
+    /// Waits while the cut for `purpose` runs, and fails if it can't end.
+    pub fn wait_until_ended(&self, purpose: &Purpose) -> Result<()> {
+        let is_running = |progress: &Progress| progress.running && progress.purpose.as_ref() == Some(purpose);
+        let mut progress = self.progress.lock();
+        self.changed.wait_while(&mut progress, |progress| is_running(progress) && progress.error.is_none());
+        progress.error.clone().filter(|_| is_running(&progress)).map_or(Ok(()), Err)
+    }
+
+    /// As [`Self::wait_until_ended`], and fails too if that cut was the latest and ended badly.
+    pub fn wait_for(&self, purpose: &Purpose) -> Result<()> {
+        self.wait_until_ended(purpose)?;
+        let progress = self.progress.lock();
+        progress.error.clone().filter(|_| progress.purpose.as_ref() == Some(purpose)).map_or(Ok(()), Err)
+    }
+
+    /// Ends the running cut's thread. The flusher is stopped first, so that this is quick.
+    pub fn abandon(&self) {
+        let thread = {
+            let mut progress = self.progress.lock();
+            progress.abandoned = true;
+            progress.thread.take()
+        };
+        self.changed.notify_all();
+        let _ = thread.map(JoinHandle::join);
+    }
+}
+
+impl Core {
+    /// Returns once the cut's contents are fixed.
+    pub fn begin_cut(self: &Arc<Self>, purpose: Purpose) -> Result<()> {
+        let mut progress = self.cutter.idle()?;
+        let mut writer = self.writer.lock();
+        match purpose {
+            // Another writer may have got here first.
+            Purpose::Trim if !self.is_trim_due() => return Ok(()),
+            Purpose::Stop => self.check_sound()?,
+            _ => self.check_writable(&writer)?,
+        }
+        let base = self.journal.rotate()?;
+        let retry_keys = writer.retry_keys.records(Instant::now());
+        let cut = Cut { purpose: purpose.clone(), base, rows: self.stack.begin_cut(), retry_keys };
+        drop(writer);
+
+        let core = self.clone();
+        // Rows are marked now, and nothing else would ever write them.
+        let thread = self.or_fault(|| spawn("cut", move || core.run_cut(&cut)))?;
+        *progress =
+            Progress { running: true, purpose: Some(purpose), thread: Some(thread), ..Progress::default() };
+        Ok(())
+    }
+
+    fn run_cut(&self, cut: &Cut) {
+        let outcome = self.or_fault(|| Ok(self.make_base(cut).and_then(|()| self.commit(cut)))).flatten();
+        if let Err(error) = &outcome {
+            tracing::warn!("a cut failed: {error}");
+        }
+        let mut progress = self.cutter.progress.lock();
+        (progress.running, progress.error) = (false, outcome.err());
+        self.cutter.changed.notify_all();
+    }
+
+    /// Marks can't be taken back, so this tries until it succeeds or the shard stops.
+    fn make_base(&self, cut: &Cut) -> Result<()> {
+        loop {
+            let outcome = self.stack.finish_cut(&self.folder.base(cut.base));
+            self.stack.host.report_cut(&outcome);
+            let mut progress = self.cutter.progress.lock();
+            progress.error = outcome.clone().err();
+            if outcome.is_ok() || progress.abandoned || self.check_sound().is_err() {
+                return outcome;
+            }
+            self.cutter.changed.notify_all();
+            self.cutter.changed.wait_for(&mut progress, RETRY_PAUSE);
+        }
+    }
+
+    /// If this fails, the old base and the whole journal still stand.
+    fn commit(&self, cut: &Cut) -> Result<()> {
+        self.folder.summarise(&self.folder.base(cut.base), cut.rows)?;
+        RetryKeys::save(&journal::keys_path(&self.folder.journal(), cut.base), &cut.retry_keys)?;
+        self.folder.commit(|state| {
+            state.base = cut.base;
+            state.unlogged &= cut.purpose != Purpose::Stop;
+            state.base_is = match &cut.purpose {
+                Purpose::Trim => "the last trim of its journal".into(),
+                Purpose::Checkpoint(id) => format!("checkpoint {id}"),
+                Purpose::Stop => "its last clean stop".into(),
+            };
+        })?;
+        if let Purpose::Checkpoint(id) = &cut.purpose {
+            self.folder.publish(id)?;
+        }
+        self.journal.drop_before(cut.base)?;
+        self.folder.remove_other_bases()
+    }
+}

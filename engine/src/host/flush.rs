@@ -1,0 +1,87 @@
+//! Moves rows to RocksDB: the flusher's loop, and the host's part of a cut.
+
+use std::path::Path;
+use std::time::Duration;
+
+use embank_api::Result;
+
+use super::queue::Queue;
+use super::{Host, Tiers};
+
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const COMPACTION_PAUSE: Duration = Duration::from_millis(20);
+/// Short holds of the lock let lookups through during a sweep.
+const SWEEP_ROWS: usize = 2048;
+
+impl Host {
+    /// Writes sealed runs in order, until [`Self::stop_flusher`].
+    pub fn run_flusher(&self) {
+        let mut flusher = self.flusher.lock();
+        while !flusher.stopped {
+            let oldest = self.tiers.read().queue.oldest_sealed().cloned();
+            let Some(run) = oldest else {
+                self.queue_changed.wait(&mut flusher);
+                continue;
+            };
+            let outcome = parking_lot::MutexGuard::unlocked(&mut flusher, move || {
+                if self.store.is_behind()? {
+                    return Ok(false);
+                }
+                self.store.ingest(run.sorted(self.shape.width()))?;
+                self.tiers.write().queue.retire();
+                Ok(true)
+            });
+            flusher.trouble = outcome.clone().err();
+            self.queue_changed.notify_all();
+            let pause = match outcome {
+                Ok(true) => continue,
+                Ok(false) => COMPACTION_PAUSE,
+                Err(error) => {
+                    tracing::error!("writes are refused until this passes: {error}");
+                    RETRY_PAUSE
+                }
+            };
+            self.queue_changed.wait_while_for(&mut flusher, |flusher| !flusher.stopped, pause);
+        }
+    }
+
+    pub fn stop_flusher(&self) {
+        self.signal(|flusher| flusher.stopped = true);
+    }
+
+    /// Fixes the contents of a cut, and gives its number of rows. No write is under way.
+    pub fn begin_cut(&self) -> u64 {
+        self.edit(|tiers| {
+            tiers.memory.mark_dirty();
+            tiers.queue.begin_cut();
+            tiers.rows
+        })
+    }
+
+    pub fn wait_to_sweep(&self) -> Result<()> {
+        self.flusher.lock().check()?;
+        self.wait_until(Queue::has_room_for_marked)
+    }
+
+    /// Writes the marked rows, and makes `folder` a copy of the store as of the cut. It may be
+    /// called again after a failure. The GPU tier has already handed over its marked rows.
+    pub fn finish_cut(&self, folder: &Path) -> Result<()> {
+        let steps = self.tiers.read().memory.sweep_steps(SWEEP_ROWS.min(self.chunk_rows));
+        for buckets in steps {
+            self.wait_to_sweep()?;
+            self.edit(|Tiers { memory, queue, .. }| memory.sweep(buckets, queue));
+        }
+        self.edit(|tiers| tiers.queue.seal());
+        self.signal(|_| {});
+        self.wait_until(|queue| queue.oldest_sealed().is_none())?;
+        self.store.link_into(folder)?;
+        self.edit(|tiers| tiers.queue.end_cut());
+        self.signal(|_| {});
+        Ok(())
+    }
+
+    /// Tells writers that a cut can't go on, so that none waits for it.
+    pub fn report_cut(&self, outcome: &Result<()>) {
+        self.signal(|flusher| flusher.cut_trouble = outcome.clone().err());
+    }
+}

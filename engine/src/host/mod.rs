@@ -1,0 +1,158 @@
+//! Everything below the GPU: the memory tier, the write-back queue and RocksDB.
+//!
+//! One lock covers the first two. Lookups share it; a write holds it for one chunk of rows, and
+//! RocksDB is never called under it. The shard lets in one writer at a time.
+
+mod fetch;
+mod flush;
+mod queue;
+mod read;
+mod write;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use embank_api::status::CacheStats;
+use embank_api::{Code, Error, Result};
+use parking_lot::{Condvar, Mutex, RwLock};
+
+use crate::config::Shape;
+use crate::maths::Initial;
+use crate::memory::MemoryTier;
+use crate::store::Store;
+use crate::{ShardConfig, Workers};
+use queue::Queue;
+
+pub struct Host {
+    pub shape: Shape,
+    pub chunk_rows: usize,
+    pub workers: Arc<Workers>,
+    initial: Initial,
+    tiers: RwLock<Tiers>,
+    store: Store,
+    hits: AtomicU64,
+    misses: AtomicU64,
+    /// Taken before `tiers`, never under it.
+    flusher: Mutex<FlusherState>,
+    queue_changed: Condvar,
+}
+
+struct Tiers {
+    memory: MemoryTier,
+    queue: Queue,
+    /// Rows that exist in the shard, the GPU tier included.
+    rows: u64,
+}
+
+#[derive(Default)]
+struct FlusherState {
+    /// Why the oldest run can't be written. The flusher keeps trying.
+    trouble: Option<Error>,
+    /// Why the cut in progress can't end. It keeps trying too.
+    cut_trouble: Option<Error>,
+    stopped: bool,
+}
+
+impl FlusherState {
+    fn check(&self) -> Result<()> {
+        match &self.trouble {
+            Some(error) => Err(error.clone()),
+            None if self.stopped => Err(Code::Unavailable.error("the shard is stopping")),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Host {
+    pub fn new(config: &ShardConfig, store: Store, rows: u64) -> Result<Self> {
+        let spec = &config.table.spec;
+        let shape = Shape::of(&spec.layout());
+        let memory = MemoryTier::new(shape, &spec.caches.memory)?;
+        Ok(Self {
+            shape,
+            chunk_rows: config.tuning.chunk_rows,
+            workers: config.workers.clone(),
+            initial: Initial::new(&spec.initializer),
+            tiers: RwLock::new(Tiers {
+                memory,
+                queue: Queue::new(shape.width(), config.tuning.run_bytes),
+                rows,
+            }),
+            store,
+            hits: AtomicU64::new(0),
+            misses: AtomicU64::new(0),
+            flusher: Mutex::default(),
+            queue_changed: Condvar::new(),
+        })
+    }
+
+    pub fn rows(&self) -> u64 {
+        self.tiers.read().rows
+    }
+
+    pub fn stats(&self) -> CacheStats {
+        let memory = &self.tiers.read().memory;
+        CacheStats {
+            hits: self.hits.load(Relaxed),
+            misses: self.misses.load(Relaxed),
+            evictions: memory.evictions(),
+            rows: memory.len() as u64,
+            bytes: memory.bytes() as u64,
+            capacity_rows: memory.capacity() as u64,
+        }
+    }
+
+    fn count(&self, ids: usize, misses: usize) {
+        self.hits.fetch_add((ids - misses) as u64, Relaxed);
+        self.misses.fetch_add(misses as u64, Relaxed);
+    }
+
+    /// Runs `edit` under the lock, and wakes the flusher if that filled a run.
+    fn edit<T>(&self, edit: impl FnOnce(&mut Tiers) -> T) -> T {
+        let mut tiers = self.tiers.write();
+        let result = edit(&mut tiers);
+        let sealed = tiers.queue.seal_if_full();
+        drop(tiers);
+        if sealed {
+            self.signal(|_| {});
+        }
+        result
+    }
+
+    fn signal(&self, change: impl FnOnce(&mut FlusherState)) {
+        change(&mut self.flusher.lock());
+        self.queue_changed.notify_all();
+    }
+
+    /// Fails instead of waiting for a flusher that can't go on.
+    fn wait_until(&self, ready: impl Fn(&Queue) -> bool) -> Result<()> {
+        let mut flusher = self.flusher.lock();
+        while !ready(&self.tiers.read().queue) {
+            flusher.check()?;
+            self.queue_changed.wait(&mut flusher);
+        }
+        Ok(())
+    }
+
+    /// Fails while the disk takes no rows, so that a new write is refused before it changes anything.
+    pub fn check_writable(&self) -> Result<()> {
+        let flusher = self.flusher.lock();
+        flusher.cut_trouble.clone().map_or_else(|| flusher.check(), Err)
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.tiers.read().queue.has_room()
+    }
+
+    /// Back-pressure on a write that has begun. It must finish, so trouble lets it through.
+    pub fn wait_for_room(&self) {
+        self.queue_changed.wait_while(&mut self.flusher.lock(), |flusher| {
+            !self.has_room() && flusher.check().is_ok() && flusher.cut_trouble.is_none()
+        });
+    }
+
+    /// As [`Self::wait_for_room`], but never for the end of a cut, which may need the caller's lock.
+    pub fn wait_for_flusher(&self) {
+        let _ = self.wait_until(Queue::has_room_for_marked);
+    }
+}

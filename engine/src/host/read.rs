@@ -1,0 +1,187 @@
+//! Lookups on the CPU.
+
+use std::ops::Range;
+
+use embank_api::request::{Bags, Lookup, Missing};
+use embank_api::split::Distinct;
+use embank_api::{Code, Result};
+
+use super::Host;
+use crate::maths::{add_scaled, with_simd};
+
+impl Host {
+    pub fn lookup(&self, lookup: &Lookup, out: &mut [f32]) -> Result<()> {
+        match &lookup.bags {
+            None => self.read_rows(&lookup.ids, lookup.missing, self.shape.dimension, out).map(drop),
+            Some(bags) => self.pool(&lookup.ids, bags, lookup.missing, out),
+        }
+    }
+
+    /// Copies `width` numbers of each row: its weights, or those and its state. Gives the positions
+    /// of the ids that have no row.
+    pub fn read_rows(
+        &self,
+        ids: &[i64],
+        missing: Missing,
+        width: usize,
+        out: &mut [f32],
+    ) -> Result<Vec<usize>> {
+        let mut absent = Vec::new();
+        let chunks = ids.chunks(self.chunk_rows).zip(out.chunks_mut(self.chunk_rows * width));
+        for (number, (ids, out)) in chunks.enumerate() {
+            let in_chunk = self.read_chunk(ids, width, out)?;
+            if let (Missing::Error, Some(&first)) = (missing, in_chunk.first()) {
+                return Err(Code::RowNotFound.error(format!("id {} has no row", ids[first])));
+            }
+            if missing == Missing::Init {
+                with_simd!(|_simd| for &position in &in_chunk {
+                    self.initial.fill(ids[position], &mut out[position * width..][..self.shape.dimension]);
+                });
+            }
+            absent.extend(in_chunk.into_iter().map(|position| number * self.chunk_rows + position));
+        }
+        Ok(absent)
+    }
+
+    /// Leaves zeros for the ids that have no row, and gives their positions.
+    fn read_chunk(&self, ids: &[i64], width: usize, out: &mut [f32]) -> Result<Vec<usize>> {
+        let tiers = self.tiers.read();
+        let part_rows = self.workers.part_rows(ids.len(), width);
+        let parts = ids.chunks(part_rows).zip(out.chunks_mut(part_rows * width)).enumerate();
+        let missed = self.workers.compute.map(parts, |(part, (ids, out))| {
+            let mut missed = Vec::new();
+            with_simd!(|_simd| tiers.memory.read(
+                ids,
+                #[inline(always)]
+                |position, row| {
+                    let Some((weights, state)) = row else { return missed.push(part * part_rows + position) };
+                    let (out_weights, out_state) =
+                        out[position * width..][..width].split_at_mut(weights.len());
+                    out_weights.copy_from_slice(weights);
+                    if !out_state.is_empty() {
+                        out_state.copy_from_slice(state);
+                    }
+                },
+            ));
+            missed
+        });
+        let mut missed = missed.concat();
+        self.count(ids.len(), missed.len());
+        if missed.is_empty() {
+            return Ok(missed);
+        }
+
+        let distinct = Distinct::of(&missed.iter().map(|&position| ids[position]).collect::<Vec<_>>());
+        let mut fetch = self.begin_fetch(&tiers, distinct.ids);
+        drop(tiers);
+        self.finish_fetch(&mut fetch)?;
+        self.fill(&fetch);
+        let mut fetched = distinct.index_of.into_iter().map(|index| index as usize);
+        missed.retain(|&position| {
+            let index = fetched.next().expect("one index for each miss");
+            let row = &fetch.numbers[index * self.shape.width()..][..width];
+            out[position * width..][..width].copy_from_slice(row);
+            !fetch.found[index]
+        });
+        Ok(missed)
+    }
+
+    /// A bag is always summed in the order of its ids, so that the result doesn't depend on which
+    /// of them were cached.
+    fn pool(&self, ids: &[i64], bags: &Bags, missing: Missing, out: &mut [f32]) -> Result<()> {
+        let dimension = self.shape.dimension;
+        let mut unfinished = Vec::new();
+        let mut first = 0;
+        while first < bags.offsets.len() {
+            let limit = bags.offsets[first] as usize + self.chunk_rows;
+            let end = if ids.len() <= limit {
+                bags.offsets.len()
+            } else {
+                bags.offsets.partition_point(|&offset| offset as usize <= limit) - 1
+            };
+            if end == first {
+                // Too long for one hold of the lock.
+                unfinished.push(first);
+            } else {
+                let out = &mut out[first * dimension..end * dimension];
+                unfinished.extend(self.pool_cached(ids, bags, first..end, out));
+            }
+            first = end.max(first + 1);
+        }
+        self.pool_by_copying(ids, bags, &unfinished, missing, out)?;
+        bags.finish(ids.len(), dimension, out);
+        Ok(())
+    }
+
+    /// Sums the bags whose rows are all in memory straight from there, and gives the others.
+    fn pool_cached(&self, ids: &[i64], bags: &Bags, chunk: Range<usize>, out: &mut [f32]) -> Vec<usize> {
+        let dimension = self.shape.dimension;
+        let positions =
+            |of: Range<usize>| bags.offsets[of.start] as usize..bags.range(of.end - 1, ids.len()).end;
+        let id_count = positions(chunk.clone()).len();
+        let part_bags =
+            chunk.len().div_ceil(id_count.div_ceil(self.workers.part_rows(id_count, dimension)).max(1));
+        let parts = out.chunks_mut(part_bags * dimension).zip(chunk.step_by(part_bags));
+        let tiers = self.tiers.read();
+        let unfinished = self.workers.compute.map(parts, |(out, first)| {
+            out.fill(0.0);
+            let part = positions(first..first + out.len() / dimension);
+            let mut unfinished = Vec::new();
+            let (mut bag, mut bag_end) = (first, bags.range(first, ids.len()).end);
+            with_simd!(|simd| tiers.memory.read(
+                &ids[part.clone()],
+                #[inline(always)]
+                |position, row| {
+                    let position = part.start + position;
+                    while position >= bag_end {
+                        bag += 1;
+                        bag_end = bags.range(bag, ids.len()).end;
+                    }
+                    if let Some((weights, _)) = row {
+                        let sum = &mut out[(bag - first) * dimension..][..dimension];
+                        add_scaled(simd, sum, bags.weight(position), weights);
+                    } else if unfinished.last() != Some(&bag) {
+                        unfinished.push(bag);
+                    }
+                },
+            ));
+            unfinished
+        });
+        let unfinished = unfinished.concat();
+        // The ids of unfinished bags are counted when they are read again.
+        self.count(
+            id_count - unfinished.iter().map(|&bag| bags.range(bag, ids.len()).len()).sum::<usize>(),
+            0,
+        );
+        unfinished
+    }
+
+    fn pool_by_copying(
+        &self,
+        ids: &[i64],
+        bags: &Bags,
+        which: &[usize],
+        missing: Missing,
+        out: &mut [f32],
+    ) -> Result<()> {
+        let dimension = self.shape.dimension;
+        which.iter().for_each(|bag| out[bag * dimension..][..dimension].fill(0.0));
+        let mut terms =
+            which.iter().flat_map(|&bag| bags.range(bag, ids.len()).map(move |position| (bag, position)));
+        let mut rows = Vec::new();
+        loop {
+            let chunk: Vec<_> = terms.by_ref().take(self.chunk_rows).collect();
+            if chunk.is_empty() {
+                return Ok(());
+            }
+            let chunk_ids: Vec<_> = chunk.iter().map(|&(_, position)| ids[position]).collect();
+            rows.resize(chunk.len() * dimension, 0.0);
+            self.read_rows(&chunk_ids, missing, dimension, &mut rows)?;
+            with_simd!(
+                |simd| for (&(bag, position), row) in chunk.iter().zip(rows.chunks_exact(dimension)) {
+                    add_scaled(simd, &mut out[bag * dimension..][..dimension], bags.weight(position), row);
+                }
+            );
+        }
+    }
+}

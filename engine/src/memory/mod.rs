@@ -1,0 +1,261 @@
+//! The memory tier: rows inline in slabs, behind a compact index. It takes whole batches, does no
+//! IO and takes no lock. Rows that must not be lost leave through a [`Spill`].
+
+mod index;
+mod slab;
+
+use std::ops::Range;
+
+use embank_api::spec::{Budget, ByteSize, MemoryCache};
+use embank_api::{Result, ensure};
+
+pub use index::{Dirt, max_heat};
+use index::{Entry, Index};
+pub use slab::Slab;
+use slab::{SharedRows, prefetch};
+
+use crate::Workers;
+use crate::config::Shape;
+use crate::maths::with_simd;
+
+const NO_SLOT: u32 = u32::MAX;
+
+/// Receives a dirty or marked row that the tier is about to overwrite or drop.
+pub trait Spill {
+    fn take(&mut self, id: i64, dirt: Dirt, weights: &[f32], state: &[f32]);
+}
+
+/// A change to some rows, each named by its position in a list of distinct ids.
+pub trait Change: Sync {
+    /// Whether the result depends on the row's old value.
+    const READS_ROW: bool;
+
+    /// `scratch` has the table's dimension.
+    fn apply<S: pulp::Simd>(
+        &self,
+        simd: S,
+        position: usize,
+        weights: &mut [f32],
+        state: &mut [f32],
+        scratch: &mut [f32],
+    );
+}
+
+pub struct MemoryTier {
+    shape: Shape,
+    index: Index,
+    /// Apart from the state, so that a lookup reads only whole cache lines of weights.
+    weights: Slab<f32>,
+    state: Slab<f32>,
+    capacity: usize,
+    len: usize,
+    /// Slots from here on have never been used.
+    high_water: usize,
+    /// Slots freed by deletes, chained through their first weight.
+    first_free: u32,
+    evictions: u64,
+}
+
+impl MemoryTier {
+    pub fn new(shape: Shape, cache: &MemoryCache) -> Result<Self> {
+        let capacity = match cache.budget() {
+            Budget::Rows(rows) => rows as usize,
+            Budget::Bytes(bytes) => {
+                // The index is rounded up to a whole bucket.
+                let row_bytes = shape.bytes() as f64 + index::BYTES_PER_ROW;
+                let rows = (bytes.saturating_sub(64) as f64 / row_bytes) as usize;
+                let (size, least) = (ByteSize(bytes), row_bytes.ceil() + 64.0);
+                ensure!(
+                    rows > 0,
+                    InvalidConfig,
+                    "spec.caches.memory.size is {size}, but one row needs {least} bytes"
+                );
+                rows
+            }
+        };
+        let capacity = capacity.min(NO_SLOT as usize - 1);
+        Ok(Self {
+            shape,
+            index: Index::new(capacity, cache.policy)?,
+            weights: Slab::zeroed(capacity * shape.dimension)?,
+            state: Slab::zeroed(capacity * shape.state_len)?,
+            capacity,
+            len: 0,
+            high_water: 0,
+            first_free: NO_SLOT,
+            evictions: 0,
+        })
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    pub fn evictions(&self) -> u64 {
+        self.evictions
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.high_water * self.shape.bytes() + self.index.bytes()
+    }
+
+    pub fn contains(&self, id: i64) -> bool {
+        self.index.find(id).is_some()
+    }
+
+    /// Hints that `id` is about to be looked for.
+    pub fn expect(&self, id: i64) {
+        self.index.prefetch(id);
+    }
+
+    #[inline(always)]
+    fn row(&self, slot: usize) -> (&[f32], &[f32]) {
+        let Shape { dimension, state_len } = self.shape;
+        (&self.weights[slot * dimension..][..dimension], &self.state[slot * state_len..][..state_len])
+    }
+
+    /// Calls `visit` for each id in turn, with its weights and state if it is here.
+    #[inline(always)]
+    pub fn read(&self, ids: &[i64], mut visit: impl FnMut(usize, Option<(&[f32], &[f32])>)) {
+        let (weights, dimension) = (self.weights.as_ptr(), self.shape.dimension);
+        self.index.scan(
+            ids,
+            #[inline(always)]
+            |slot| prefetch(weights.wrapping_add(slot * dimension), dimension * size_of::<f32>()),
+            #[inline(always)]
+            |position, entry| visit(position, entry.map(|entry| self.row(entry.slot()))),
+        );
+    }
+
+    /// Changes in place those of `ids[range]` that are here, and gives the positions of the others.
+    ///
+    /// The ids must be distinct: threads work on parts of them at once.
+    #[allow(unsafe_code)]
+    pub fn change(
+        &mut self,
+        workers: &Workers,
+        ids: &[i64],
+        range: Range<usize>,
+        change: &impl Change,
+        spill: &mut impl Spill,
+    ) -> Vec<usize> {
+        let (index, shape) = (&self.index, self.shape);
+        let weights = SharedRows::new(&mut self.weights, shape.dimension);
+        let state = SharedRows::new(&mut self.state, shape.state_len);
+        let part_rows = workers.part_rows(range.len(), shape.width());
+        let parts = ids[range.clone()].chunks(part_rows).zip(range.step_by(part_rows));
+        let results = workers.compute.map(parts, |(part, start)| {
+            let (mut missed, mut marked_ids, mut marked_rows) = (Vec::new(), Vec::new(), Vec::new());
+            let mut scratch = vec![0.0; shape.dimension];
+            with_simd!(|simd| index.scan(
+                part,
+                #[inline(always)]
+                |slot| {
+                    weights.prefetch(slot);
+                    state.prefetch(slot);
+                },
+                #[inline(always)]
+                |position, entry| {
+                    let Some(entry) = entry else { return missed.push(start + position) };
+                    // SAFETY: distinct ids have distinct slots, and each id is in one part.
+                    let (weights, state) = unsafe { (weights.row(entry.slot()), state.row(entry.slot())) };
+                    if index.swap_dirt(entry, Dirt::Dirty) == Dirt::Marked {
+                        marked_ids.push(part[position]);
+                        marked_rows.extend_from_slice(weights);
+                        marked_rows.extend_from_slice(state);
+                    }
+                    change.apply(simd, start + position, weights, state, &mut scratch);
+                },
+            ));
+            (missed, marked_ids, marked_rows)
+        });
+        let mut all_missed = Vec::new();
+        for (missed, marked_ids, marked_rows) in results {
+            all_missed.extend(missed);
+            for (id, row) in marked_ids.into_iter().zip(marked_rows.chunks_exact(shape.width())) {
+                spill.take(id, Dirt::Marked, &row[..shape.dimension], &row[shape.dimension..]);
+            }
+        }
+        all_missed
+    }
+
+    /// Stores a whole row, over the old one or in the place of a victim.
+    pub fn insert(&mut self, id: i64, row: &[f32], dirt: Dirt, spill: &mut impl Spill) {
+        let entry = self.index.find(id).unwrap_or_else(|| {
+            let slot = self.free_slot(spill);
+            self.index.insert(id, slot)
+        });
+        if self.index.swap_dirt(entry, dirt) == Dirt::Marked {
+            self.spill(entry, Dirt::Marked, spill);
+        }
+        let Shape { dimension, state_len } = self.shape;
+        self.weights[entry.slot() * dimension..][..dimension].copy_from_slice(&row[..dimension]);
+        self.state[entry.slot() * state_len..][..state_len].copy_from_slice(&row[dimension..]);
+    }
+
+    /// Drops a row whose value is superseded. Only a cut in progress can still want it.
+    pub fn remove(&mut self, id: i64, spill: &mut impl Spill) {
+        let Some(entry) = self.index.find(id) else { return };
+        if self.index.swap_dirt(entry, Dirt::Clean) == Dirt::Marked {
+            self.spill(entry, Dirt::Marked, spill);
+        }
+        self.index.remove(entry);
+        self.weights[entry.slot() * self.shape.dimension] = f32::from_bits(self.first_free);
+        self.first_free = entry.slot() as u32;
+        self.len -= 1;
+    }
+
+    fn spill(&self, entry: Entry, dirt: Dirt, spill: &mut impl Spill) {
+        let (weights, state) = self.row(entry.slot());
+        spill.take(self.index.id(entry), dirt, weights, state);
+    }
+
+    fn free_slot(&mut self, spill: &mut impl Spill) -> usize {
+        if self.len == self.capacity {
+            let victim = self.index.choose_victim();
+            match self.index.swap_dirt(victim, Dirt::Clean) {
+                Dirt::Clean => {}
+                dirt => self.spill(victim, dirt, spill),
+            }
+            self.index.remove(victim);
+            self.evictions += 1;
+            return victim.slot();
+        }
+        self.len += 1;
+        if self.first_free == NO_SLOT {
+            self.high_water += 1;
+            return self.high_water - 1;
+        }
+        let slot = self.first_free as usize;
+        self.first_free = self.weights[slot * self.shape.dimension].to_bits();
+        slot
+    }
+
+    pub fn mark_dirty(&mut self) {
+        self.index.mark_dirty();
+    }
+
+    /// The parts of the index to [`sweep`](Self::sweep), each with about `rows` rows at most.
+    pub fn sweep_steps(&self, rows: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+        let (count, step) = (self.index.bucket_count(), rows.div_ceil(3));
+        (0..count).step_by(step).map(move |start| start..count.min(start + step))
+    }
+
+    /// Spills the marked rows of these buckets, which stay here as clean ones.
+    pub fn sweep(&mut self, buckets: Range<usize>, spill: &mut impl Spill) {
+        let marked: Vec<Entry> = buckets.flat_map(|bucket| self.index.marked_in(bucket)).collect();
+        for (at, &entry) in marked.iter().enumerate() {
+            if let Some(ahead) = marked.get(at + 8) {
+                let (weights, state) = self.row(ahead.slot());
+                prefetch(weights.as_ptr(), size_of_val(weights));
+                prefetch(state.as_ptr(), size_of_val(state));
+            }
+            self.index.swap_dirt(entry, Dirt::Clean);
+            self.spill(entry, Dirt::Marked, spill);
+        }
+    }
+}

@@ -1,0 +1,77 @@
+use std::num::NonZero;
+
+use embank_api::{Code, Context, Result};
+use parking_lot::Mutex;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+/// RocksDB reads one block at a time, so its queue depth comes from threads.
+const READ_THREADS: usize = 16;
+/// Below this many numbers a part is done sooner than a sleeping thread wakes.
+const MIN_NUMBERS_PER_THREAD: usize = 1 << 18;
+
+/// The threads that the shards of a process share. Work given to them never takes a shard's
+/// locks, because the thread that waits for it may hold one.
+pub struct Workers {
+    pub(crate) compute: Pool,
+    pub(crate) reads: Pool,
+}
+
+impl Workers {
+    /// `threads` limits the cores that one request uses. The default is all of them.
+    pub fn new(threads: Option<NonZero<usize>>) -> Result<Self> {
+        let threads = threads.or(std::thread::available_parallelism().ok()).map_or(1, NonZero::get);
+        Ok(Self { compute: Pool::new("compute", threads)?, reads: Pool::new("read", READ_THREADS)? })
+    }
+
+    /// How many of `rows` to put in each part of a batch.
+    pub(crate) fn part_rows(&self, rows: usize, dimension: usize) -> usize {
+        // A row costs a cache miss however narrow it is.
+        let threads = (rows * dimension.max(32) / MIN_NUMBERS_PER_THREAD).min(self.compute.threads());
+        // More parts than threads, so that one which wakes late takes less.
+        rows.div_ceil(if threads > 1 { threads * 4 } else { 1 }).max(1)
+    }
+}
+
+pub(crate) struct Pool {
+    /// One fewer than the pool's threads, since the caller works too.
+    helpers: Option<ThreadPool>,
+}
+
+impl Pool {
+    fn new(name: &'static str, threads: usize) -> Result<Self> {
+        let builder =
+            ThreadPoolBuilder::new().num_threads(threads - 1).thread_name(move |_| format!("embank-{name}"));
+        let helpers = (threads > 1).then(|| builder.build()).transpose();
+        Ok(Self { helpers: helpers.or_code(Code::Unavailable, "starting threads")? })
+    }
+
+    pub fn threads(&self) -> usize {
+        1 + self.helpers.as_ref().map_or(0, ThreadPool::current_num_threads)
+    }
+
+    /// Runs `work` on every part, and gives the results in the parts' order.
+    pub fn map<P: Send, R: Send>(
+        &self,
+        parts: impl Iterator<Item = P>,
+        work: impl Fn(P) -> R + Sync,
+    ) -> Vec<R> {
+        let parts: Vec<P> = parts.collect();
+        let Some(helpers) = self.helpers.as_ref().filter(|_| parts.len() > 1) else {
+            return parts.into_iter().map(work).collect();
+        };
+        let helper_count = helpers.current_num_threads().min(parts.len().div_ceil(4));
+        let mut results: Vec<Option<R>> = parts.iter().map(|_| None).collect();
+        let remaining = Mutex::new(parts.into_iter().zip(&mut results));
+        let drain = || {
+            for (part, result) in std::iter::from_fn(|| remaining.lock().next()) {
+                *result = Some(work(part));
+            }
+        };
+        helpers.in_place_scope(|scope| {
+            (0..helper_count).for_each(|_| scope.spawn(|_| drain()));
+            drain();
+        });
+        drop(remaining);
+        results.into_iter().flatten().collect()
+    }
+}

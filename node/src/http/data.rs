@@ -1,0 +1,125 @@
+//! The routes that read and write rows.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use embank_api::request::WriteKind;
+use embank_api::wire::{JSON, MAX_BODY_BYTES, Message, SAFETENSORS, json, tensors};
+use embank_api::{Code, Result, ensure};
+use embank_client::route;
+use tokio::task::block_in_place;
+
+use super::budget::Counted;
+use super::{App, Reply, Target};
+
+/// JSON beyond this takes long enough to hold up the other requests of a thread.
+const LARGE_JSON_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Format {
+    Json,
+    Safetensors,
+}
+
+struct Payload {
+    format: Format,
+    body: Counted<Vec<u8>>,
+}
+
+impl Payload {
+    async fn read(app: &App, request: Request) -> Result<Self> {
+        let content_type =
+            request.headers().get(header::CONTENT_TYPE).map(|value| value.to_str().unwrap_or("?"));
+        let essence =
+            content_type.unwrap_or(JSON).split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
+        let format = match essence.as_str() {
+            SAFETENSORS => Format::Safetensors,
+            // What `curl -d` sends unless told otherwise.
+            JSON | "application/x-www-form-urlencoded" => Format::Json,
+            _ => {
+                return Err(
+                    Code::UnsupportedMediaType.error(format!("the body must be {JSON} or {SAFETENSORS}"))
+                );
+            }
+        };
+        Ok(Self { format, body: app.budget.read(request.into_body(), MAX_BODY_BYTES).await? })
+    }
+
+    fn decode(&self) -> Result<Message<'_>> {
+        let body = &self.body.contents;
+        match self.format {
+            Format::Safetensors => tensors::decode(body),
+            Format::Json => aside_if_large(body.len(), || json::decode(body)),
+        }
+    }
+
+    /// A body with no fields, in the request's format.
+    fn acknowledge(&self, target: &Target) -> Response {
+        let (content_type, body) = match self.format {
+            Format::Json => (JSON, b"{}".to_vec()),
+            Format::Safetensors => (SAFETENSORS, tensors::encode(&Message::default(), 0).to_vec()),
+        };
+        (target.epoch_header(), [(header::CONTENT_TYPE, content_type)], body).into_response()
+    }
+}
+
+fn aside_if_large<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+    if bytes > LARGE_JSON_BYTES { block_in_place(work) } else { work() }
+}
+
+fn check_reply_fits(bytes: usize) -> Result<()> {
+    ensure!(
+        bytes <= MAX_BODY_BYTES,
+        TooLarge,
+        "the reply would have {bytes} bytes, over 256 MiB; ask for fewer rows"
+    );
+    Ok(())
+}
+
+pub(super) async fn lookup(State(app): State<Arc<App>>, target: Target, request: Request) -> Reply {
+    let payload = Payload::read(&app, request).await?;
+    let lookup = payload.decode()?.into_lookup()?;
+    let (rows, dimension) = (lookup.result_rows(), target.table.dimension());
+    // The header and the numbers share one buffer, which goes to the socket as it is.
+    let head = tensors::values_header(rows, dimension);
+    let bytes = head.len() + rows * dimension * size_of::<f32>();
+    check_reply_fits(bytes)?;
+    let mut reply = app.budget.count(bytes, || vec![0.0_f32; bytes / size_of::<f32>()])?;
+    let (reply_head, values) = reply.contents.split_at_mut(head.len() / size_of::<f32>());
+    bytemuck::cast_slice_mut(reply_head).copy_from_slice(&head);
+    route::lookup(target.table.places(target.shard)?, dimension, &lookup, target.seen_epoch, values).await?;
+
+    let (content_type, body): (_, Body) = match payload.format {
+        Format::Safetensors => (SAFETENSORS, reply.into()),
+        Format::Json => {
+            // A float32 takes at most 16 characters and a comma.
+            let mut text = app.budget.count(MAX_BODY_BYTES.min(values.len() * 17), Vec::new)?;
+            text.contents = aside_if_large(bytes, || json::encode_values(values, dimension))?;
+            (JSON, text.into())
+        }
+    };
+    Ok((target.epoch_header(), [(header::CONTENT_TYPE, content_type)], body).into_response())
+}
+
+pub(super) async fn write(
+    kind: WriteKind,
+    State(app): State<Arc<App>>,
+    target: Target,
+    request: Request,
+) -> Reply {
+    let payload = Payload::read(&app, request).await?;
+    let dimension = target.table.dimension();
+    let write = payload.decode()?.into_write(kind, dimension)?;
+    route::write(target.table.places(target.shard)?, dimension, &write, target.guards()).await?;
+    Ok(payload.acknowledge(&target))
+}
+
+pub(super) async fn prefetch(State(app): State<Arc<App>>, target: Target, request: Request) -> Reply {
+    let payload = Payload::read(&app, request).await?;
+    let ids = payload.decode()?.into_prefetch()?;
+    route::prefetch(target.table.places(target.shard)?, &ids, target.seen_epoch).await?;
+    Ok(payload.acknowledge(&target))
+}

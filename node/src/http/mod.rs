@@ -1,0 +1,179 @@
+//! The HTTP API.
+
+mod access;
+mod admin;
+mod budget;
+mod data;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+
+use axum::extract::{FromRequestParts, RawPathParams, State};
+use axum::http::request::Parts;
+use axum::http::{HeaderName, HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, IntoResponseParts, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use embank_api::request::WriteKind;
+use embank_api::wire::{EPOCH_HEADER, PROBLEM, RETRY_KEY_HEADER, SHARD_HEADER};
+use embank_api::{Code, Context, Error, Result, ensure};
+use embank_client::route::Guards;
+use serde_json::json;
+
+pub use access::Tokens;
+use access::{Role, require};
+use budget::Budget;
+
+use crate::Table;
+
+const MAX_RETRY_KEY_BYTES: usize = 256;
+
+pub struct App {
+    /// A table is listed from the start, and set once it is open.
+    pub tables: BTreeMap<String, OnceLock<Arc<Table>>>,
+    tokens: Tokens,
+    budget: Budget,
+}
+
+impl App {
+    pub fn new(names: impl Iterator<Item = String>, tokens: Tokens) -> Self {
+        Self { tables: names.map(|name| (name, OnceLock::new())).collect(), tokens, budget: Budget::new() }
+    }
+
+    fn table(&self, name: &str) -> Result<Arc<Table>> {
+        let table = self
+            .tables
+            .get(name)
+            .ok_or_else(|| Code::NotFound.error(format!("there is no table {name:?}")))?;
+        table.get().cloned().ok_or_else(|| Code::Unavailable.error(format!("table {name} is still opening")))
+    }
+}
+
+pub fn router(app: Arc<App>) -> Router {
+    let needs = |role| axum::middleware::from_fn_with_state((app.clone(), role), require);
+    let write = |kind| post(move |state, target, request| data::write(kind, state, target, request));
+    let read_routes = Router::new()
+        .route("/v1/tables", get(admin::tables))
+        .route("/v1/tables/{table}", get(admin::status))
+        .route("/v1/tables/{table}/lookup", post(data::lookup))
+        .route("/v1/tables/{table}/prefetch", post(data::prefetch))
+        .route("/v1/tables/{table}/checkpoints", get(admin::checkpoints))
+        .route("/v1/tables/{table}/checkpoints/{checkpoint}", get(admin::checkpoint));
+    // A trainer takes its own checkpoints, so that needs no admin token.
+    let write_routes = Router::new()
+        .route("/v1/tables/{table}/put", write(WriteKind::Put))
+        .route("/v1/tables/{table}/update", write(WriteKind::Update))
+        .route("/v1/tables/{table}/delete", write(WriteKind::Delete))
+        .route("/v1/tables/{table}/checkpoints", post(admin::create_checkpoint));
+    let admin_routes = Router::new()
+        .route("/v1/tables/{table}/checkpoints/{checkpoint}", axum::routing::delete(admin::delete_checkpoint))
+        .route("/v1/tables/{table}/shards/{shard}", post(admin::obey_peer));
+    Router::new()
+        .route("/healthz", get(async || Json(json!({"status": "ok"}))))
+        .route("/readyz", get(ready))
+        .merge(read_routes.route_layer(needs(Role::Read)))
+        .merge(write_routes.route_layer(needs(Role::Write)))
+        .merge(admin_routes.route_layer(needs(Role::Admin)))
+        .fallback(async || Problem(Code::NotFound.error("there is no such route")))
+        .method_not_allowed_fallback(async || {
+            Problem(Code::MethodNotAllowed.error("this route takes another method"))
+        })
+        .with_state(app)
+}
+
+async fn ready(State(app): State<Arc<App>>) -> Reply {
+    // This route takes no token, so it names no table.
+    let is_ready =
+        app.tables.keys().all(|name| app.table(name).is_ok_and(|table| table.check_sound().is_ok()));
+    is_ready
+        .then(|| Json(json!({"status": "ok"})).into_response())
+        .ok_or(Problem(Code::Unavailable.error("not ready")))
+}
+
+type Reply = Result<Response, Problem>;
+
+/// An error as RFC 9457 has it, with our `code`.
+struct Problem(Error);
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        Self(error)
+    }
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        let Error { code, message } = self.0;
+        let status = StatusCode::from_u16(code.http_status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        if status == StatusCode::INTERNAL_SERVER_ERROR {
+            tracing::error!("{message}");
+        }
+        let body = json!({"title": status.canonical_reason(), "status": status.as_u16(), "code": code, "detail": message});
+        let advice = match code {
+            Code::Unauthorized => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
+            _ => code.is_retryable().then_some([(header::RETRY_AFTER, "1")]),
+        };
+        (status, [(header::CONTENT_TYPE, PROBLEM)], advice, body.to_string()).into_response()
+    }
+}
+
+/// The table that a request is for, and what its path and headers say about it.
+struct Target {
+    table: Arc<Table>,
+    /// The path's parameter after the table's name.
+    item: String,
+    shard: Option<u32>,
+    seen_epoch: Option<u64>,
+    epoch: u64,
+    retry_key: Option<String>,
+}
+
+impl Target {
+    fn guards(&self) -> Guards<'_> {
+        Guards { epoch: self.seen_epoch, retry_key: self.retry_key.as_deref() }
+    }
+
+    fn epoch_header(&self) -> impl IntoResponseParts + use<> {
+        epoch_header(self.epoch)
+    }
+}
+
+fn epoch_header(epoch: u64) -> [(HeaderName, HeaderValue); 1] {
+    [(HeaderName::from_static(EPOCH_HEADER), epoch.into())]
+}
+
+fn parse_header<T: std::str::FromStr<Err: std::error::Error>>(
+    parts: &Parts,
+    name: &str,
+) -> Result<Option<T>> {
+    let Some(value) = parts.headers.get(name) else { return Ok(None) };
+    let text = value.to_str().or_code(Code::InvalidRequest, format_args!("the header {name}"))?;
+    text.parse().map(Some).or_code(Code::InvalidRequest, format_args!("the header {name}"))
+}
+
+impl FromRequestParts<Arc<App>> for Target {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, Problem> {
+        let path =
+            RawPathParams::from_request_parts(parts, app).await.or_code(Code::InvalidRequest, "the path")?;
+        let mut path = path.iter().map(|(_, value)| value);
+        let table = app.table(path.next().unwrap_or_default())?;
+        let seen_epoch = parse_header(parts, EPOCH_HEADER)?;
+        Ok(Self {
+            item: path.next().unwrap_or_default().into(),
+            shard: parse_header(parts, SHARD_HEADER)?,
+            retry_key: retry_key(parts)?,
+            epoch: table.admit(seen_epoch)?,
+            seen_epoch,
+            table,
+        })
+    }
+}
+
+fn retry_key(parts: &Parts) -> Result<Option<String>> {
+    let key: Option<String> = parse_header(parts, RETRY_KEY_HEADER)?;
+    let fits = key.as_ref().is_none_or(|key| (1..=MAX_RETRY_KEY_BYTES).contains(&key.len()));
+    ensure!(fits, InvalidRequest, "an idempotency key has 1 to {MAX_RETRY_KEY_BYTES} characters");
+    Ok(key)
+}

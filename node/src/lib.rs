@@ -1,0 +1,18 @@
+//! A node runs shards of tables. It answers any request for them, forwarding what other nodes own.
+//!
+//! [`Table`] is one table as a node or a Python process holds it, and [`serve`] puts tables on HTTP.
+//! Both need Tokio's multi-threaded runtime: calls into the engine block the thread that makes
+//! them, so that they can borrow a request and a disconnect can't stop one halfway.
+
+mod bucket;
+mod checkpoints;
+mod http;
+mod place;
+mod restore;
+mod server;
+mod table;
+
+pub use embank_engine::Workers;
+pub use http::Tokens;
+pub use server::{ServerConfig, Tls, serve};
+pub use table::{Placement, Table, TableConfig, read_manifest};

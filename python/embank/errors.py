@@ -1,0 +1,49 @@
+"""What Embank raises, each class named for what the caller can do about it."""
+
+
+class EmbankError(Exception):
+    """Any failure. `code` is the HTTP API's code for it."""
+
+    code: str = "Internal"
+
+
+class InvalidArgument(EmbankError, ValueError):
+    """The request or the manifest is wrong. Nothing changed."""
+
+    code = "InvalidRequest"
+
+
+class NotFound(EmbankError, LookupError):
+    """No such table, checkpoint or row."""
+
+
+class PermissionDenied(EmbankError):
+    """The token is missing, wrong or too weak."""
+
+
+class RolledBack(EmbankError):
+    """The table went back to a checkpoint. Connect again, and resume from there."""
+
+
+class Unavailable(EmbankError):
+    """Retrying didn't help in time. A write that ends so may have reached some shards."""
+
+
+_CLASSES: dict[str, type[EmbankError]] = {
+    "InvalidRequest": InvalidArgument,
+    "InvalidConfig": InvalidArgument,
+    "TooLarge": InvalidArgument,
+    "NotFound": NotFound,
+    "RowNotFound": NotFound,
+    "Unauthorized": PermissionDenied,
+    "Forbidden": PermissionDenied,
+    "RolledBack": RolledBack,
+    "Busy": Unavailable,
+    "Unavailable": Unavailable,
+}
+
+
+def from_code(code: str, message: str) -> EmbankError:
+    error = _CLASSES.get(code, EmbankError)(message)
+    error.code = code
+    return error
