@@ -3,13 +3,15 @@
 use std::fmt::Debug;
 
 use k8s_openapi::NamespaceResourceScope;
-use kube::api::{Patch, PatchParams};
+use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions};
 use kube::{Api, Client, Resource, ResourceExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::readiness::{NotReady, Reason};
-use crate::table::Table;
+use crate::table::{Table, UID_LABEL};
 
 pub const FIELD_MANAGER: &str = "embank-operator";
 
@@ -33,7 +35,7 @@ pub struct Children<'a> {
 }
 
 impl Children<'_> {
-    pub fn api<K: Child>(&self) -> Api<K> {
+    fn api<K: Child>(&self) -> Api<K> {
         Api::namespaced(self.client.clone(), &self.table.identity.namespace)
     }
 
@@ -57,5 +59,28 @@ impl Children<'_> {
         desired.meta_mut().uid = existing.and_then(ResourceExt::uid);
         let parameters = PatchParams { force: existing.is_some(), ..PatchParams::apply(FIELD_MANAGER) };
         Ok(self.api().patch(&desired.name_any(), &parameters, &Patch::Apply(&desired)).await?)
+    }
+
+    pub async fn pods(&self, set: &StatefulSet) -> Result<Vec<Pod>, NotReady> {
+        let labelled = ListParams::default().labels(&format!("{UID_LABEL}={}", self.table.identity.uid));
+        let mut pods = self.api::<Pod>().list(&labelled).await?.items;
+        // A copy made for debugging may have the labels too.
+        pods.retain(|pod| {
+            pod.owner_references().iter().any(|owner| Some(&owner.uid) == set.meta().uid.as_ref())
+        });
+        Ok(pods)
+    }
+
+    /// A pod that has changed raises an event, and is judged again.
+    pub async fn delete_unless_changed(&self, pod: &Pod) -> Result<(), NotReady> {
+        let unchanged = Preconditions { uid: pod.uid(), resource_version: pod.resource_version() };
+        match self
+            .api::<Pod>()
+            .delete(&pod.name_any(), &DeleteParams::default().preconditions(unchanged))
+            .await
+        {
+            Err(kube::Error::Api(refusal)) if refusal.is_conflict() || refusal.is_not_found() => Ok(()),
+            outcome => Ok(outcome.map(drop)?),
+        }
     }
 }

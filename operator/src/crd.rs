@@ -1,7 +1,7 @@
-//! The CRD: the spec's own schema, and the rules that hold only on Kubernetes.
+//! The CRD: the spec's own schema, the rules that hold only on Kubernetes, and what `kubectl get` shows.
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
-    CustomResourceDefinition, JSONSchemaProps, ValidationRule,
+    CustomResourceColumnDefinition, CustomResourceDefinition, JSONSchemaProps, ValidationRule,
 };
 use kube::CustomResourceExt;
 
@@ -35,9 +35,29 @@ const OBJECT_STORE_RULES: [(&str, &str); 2] = [
     ),
 ];
 
+/// As (name, type, path, shown only with `-o wide`).
+const COLUMNS: [(&str, &str, &str, bool); 7] = [
+    ("Dimension", "integer", ".spec.dimension", false),
+    ("Shards", "integer", ".spec.shards", false),
+    ("Ready", "string", r#".status.conditions[?(@.type=="Ready")].status"#, false),
+    ("Reason", "string", r#".status.conditions[?(@.type=="Ready")].reason"#, false),
+    ("Last checkpoint", "date", ".status.lastCheckpoint.createdAt", false),
+    ("Age", "date", ".metadata.creationTimestamp", false),
+    ("Message", "string", r#".status.conditions[?(@.type=="Ready")].message"#, true),
+];
+
 pub fn definition() -> CustomResourceDefinition {
     let mut crd = EmbeddingTable::crd();
-    let schema = crd.spec.versions[0].schema.as_mut().and_then(|schema| schema.open_api_v3_schema.as_mut());
+    let version = &mut crd.spec.versions[0];
+    let columns = COLUMNS.map(|(name, kind, path, wide)| CustomResourceColumnDefinition {
+        name: name.into(),
+        type_: kind.into(),
+        json_path: path.into(),
+        priority: wide.then_some(1),
+        ..Default::default()
+    });
+    version.additional_printer_columns = Some(columns.into());
+    let schema = version.schema.as_mut().and_then(|schema| schema.open_api_v3_schema.as_mut());
     let schema = schema.expect("the CRD is derived with a schema");
     for (path, rule, message) in RULES {
         add_rule(schema, path, rule, message);

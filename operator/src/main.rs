@@ -2,6 +2,7 @@
 //!
 //! It is not on the data path: tables keep serving and checkpointing while it is down.
 
+mod checkpoints;
 mod children;
 mod crd;
 mod credentials;

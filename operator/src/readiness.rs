@@ -48,8 +48,7 @@ impl From<kube::Error> for NotReady {
 
 /// Judges by the pods themselves, since a StatefulSet's counts lag behind them.
 pub fn assess(table: &Table, set: &StatefulSet, pods: &[Pod]) -> Result<(), NotReady> {
-    let current = set.status.as_ref().filter(|status| status.observed_generation == set.metadata.generation);
-    let revision = current.and_then(|status| status.update_revision.as_ref());
+    let revision = wanted_revision(set);
     let problems = (0..table.spec.shards).filter_map(|shard| {
         let name = table.pod_name(shard);
         match pods.iter().find(|pod| pod.metadata.name.as_ref() == Some(&name)) {
@@ -75,10 +74,10 @@ fn assess_pod(pod: &Pod, revision: Option<&String>) -> Result<(), NotReady> {
     if pod.metadata.deletion_timestamp.is_some() {
         return not_ready(Reason::Updating, "is stopping");
     }
-    if revision.is_none() || pod.labels().get("controller-revision-hash") != revision {
+    if revision.is_none() || revision_of(pod) != revision {
         return not_ready(Reason::Updating, "doesn't have the current spec yet");
     }
-    if condition(pod, "Ready").is_some_and(|ready| ready.status == "True") {
+    if is_ready(pod) {
         return Ok(());
     }
     if let Some(refusal) = condition(pod, "PodScheduled").filter(|scheduled| scheduled.status == "False") {
@@ -104,6 +103,28 @@ fn assess_pod(pod: &Pod, revision: Option<&String>) -> Result<(), NotReady> {
     not_ready(Reason::Starting, "hasn't opened its shard yet")
 }
 
+/// Pods that have an old spec and serve nothing. A StatefulSet replaces them only after the higher
+/// ones are ready, which may be never: in a restore, those wait for shard 0.
+pub fn stranded<'a>(set: &StatefulSet, pods: &'a [Pod]) -> Vec<&'a Pod> {
+    let Some(revision) = wanted_revision(set) else { return Vec::new() };
+    let outdated = pods.iter().filter(|pod| revision_of(pod) != Some(revision));
+    outdated.filter(|pod| !is_ready(pod) && pod.metadata.deletion_timestamp.is_none()).collect()
+}
+
+/// Unknown until the StatefulSet's controller has seen its latest spec.
+fn wanted_revision(set: &StatefulSet) -> Option<&String> {
+    let status = set.status.as_ref().filter(|status| status.observed_generation == set.metadata.generation);
+    status?.update_revision.as_ref()
+}
+
+fn revision_of(pod: &Pod) -> Option<&String> {
+    pod.labels().get("controller-revision-hash")
+}
+
+fn is_ready(pod: &Pod) -> bool {
+    condition(pod, "Ready").is_some_and(|ready| ready.status == "True")
+}
+
 fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
     pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
 }
@@ -127,10 +148,20 @@ mod tests {
         json!({"conditions": [{"type": "Ready", "status": "True"}]})
     }
 
-    fn assess_at(observed_generation: i64, pods: &[Pod]) -> Result<(), NotReady> {
+    fn set_at(observed_generation: i64) -> StatefulSet {
         let status = json!({"observedGeneration": observed_generation, "updateRevision": "new"});
-        let set = from_value(json!({"metadata": {"generation": 2}, "status": status})).unwrap();
-        assess(&table(json!({"dimension": 8, "shards": 2})), &set, pods)
+        from_value(json!({"metadata": {"generation": 2}, "status": status})).unwrap()
+    }
+
+    fn assess_at(observed_generation: i64, pods: &[Pod]) -> Result<(), NotReady> {
+        assess(&table(json!({"dimension": 8, "shards": 2})), &set_at(observed_generation), pods)
+    }
+
+    #[test]
+    fn only_a_pod_that_is_both_outdated_and_unready_is_stranded() {
+        let pods = [pod(0, "old", json!({})), pod(1, "old", ready()), pod(2, "new", json!({}))];
+        assert_eq!(stranded(&set_at(2), &pods), [&pods[0]]);
+        assert!(stranded(&set_at(1), &pods).is_empty());
     }
 
     #[test]

@@ -8,7 +8,7 @@ use futures::StreamExt;
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{ListParams, Patch, PatchParams};
+use kube::api::{Patch, PatchParams};
 use kube::runtime::controller::{self, Action};
 use kube::runtime::reflector::ObjectRef;
 use kube::runtime::{Controller, watcher};
@@ -16,12 +16,12 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use crate::children::{Children, FIELD_MANAGER};
-use crate::credentials;
 use crate::objects::{self, NodeImage, secrets};
 use crate::readiness::{self, NotReady};
 use crate::resource::{EmbeddingTable, Status};
 use crate::status::{self, Findings};
 use crate::table::{TABLE_LABEL, Table, UID_LABEL};
+use crate::{checkpoints, credentials};
 
 /// Checkpoints raise no event, and neither do Secrets, which the operator may not list.
 const POLL_PERIOD: Duration = Duration::from_secs(15);
@@ -74,9 +74,13 @@ async fn converge(resource: &EmbeddingTable, operator: &Operator) -> Result<Find
     let fingerprint = objects::fingerprint(&manifest, [&tls, &auth]);
     let set = children.apply(objects::stateful_set(table, &operator.image, fingerprint)?).await?;
 
-    let own = ListParams::default().labels(&format!("{UID_LABEL}={}", table.identity.uid));
-    let readiness = readiness::assess(table, &set, &children.api().list(&own).await?.items);
-    Ok(Findings { readiness, checkpoints: None })
+    let pods = children.pods(&set).await?;
+    for pod in readiness::stranded(&set, &pods) {
+        children.delete_unless_changed(pod).await?;
+    }
+    let readiness = readiness::assess(table, &set, &pods);
+    let checkpoints = if readiness.is_ok() { checkpoints::list(table, &auth).await } else { None };
+    Ok(Findings { readiness, checkpoints })
 }
 
 /// The second Secret copies its `ca.crt` from the first as stored, so they agree after a crash between them.

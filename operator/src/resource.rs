@@ -17,19 +17,7 @@ use serde::{Deserialize, Serialize};
     status = "Status",
     doc = "An embedding table, run as one pod per shard.",
     // Removing the CRD would delete every table.
-    annotation("helm.sh/resource-policy", "keep"),
-    printcolumn(name = "Dimension", type_ = "integer", json_path = ".spec.dimension"),
-    printcolumn(name = "Shards", type_ = "integer", json_path = ".spec.shards"),
-    printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
-    printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
-    printcolumn(name = "Last checkpoint", type_ = "date", json_path = ".status.lastCheckpoint.createdAt"),
-    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
-    printcolumn(
-        name = "Message",
-        type_ = "string",
-        json_path = ".status.conditions[?(@.type==\"Ready\")].message",
-        priority = "1"
-    )
+    annotation("helm.sh/resource-policy", "keep")
 )]
 #[serde(transparent)]
 #[schemars(with = "embank_api::spec::TableSpec", description = "The table as it should be.")]

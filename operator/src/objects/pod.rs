@@ -120,8 +120,7 @@ fn container(table: &Table, image: &NodeImage) -> Result<Container> {
 /// The kubelet expands `$(NAME)` here, so nothing of the user's goes in but DNS labels.
 fn arguments(table: &Table) -> Vec<String> {
     let uid = &table.identity.uid;
-    let peers: Vec<_> = (0..table.spec.shards).map(|shard| table.shard_url(shard)).collect();
-    vec![
+    let mut arguments = vec![
         "serve".into(),
         "-f".into(),
         format!("{MANIFEST_DIR}/{}", manifest::FILE_NAME),
@@ -129,11 +128,13 @@ fn arguments(table: &Table) -> Vec<String> {
         format!("--listen=0.0.0.0:{DEFAULT_PORT}"),
         format!("--uid={uid}"),
         "--shard=$(POD_INDEX)".into(),
-        format!("--peers={}", peers.join(",")),
         format!("--tls-cert={TLS_DIR}/{SERVER_CERTIFICATE}"),
         format!("--tls-key={TLS_DIR}/{SERVER_KEY}"),
         format!("--ca={TLS_DIR}/{CA_CERTIFICATE}"),
-    ]
+    ];
+    // One each, since a thousand addresses may exceed Linux's limit on one argument.
+    arguments.extend((0..table.spec.shards).map(|shard| format!("--peers={}", table.shard_url(shard))));
+    arguments
 }
 
 fn environment(table: &Table) -> Vec<EnvVar> {
