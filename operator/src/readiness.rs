@@ -65,7 +65,12 @@ pub fn assess(table: &Table, set: &StatefulSet, pods: &[Pod]) -> Result<(), NotR
         Reason::Starting => 1,
         _ => 0,
     });
-    worst.map_or(Ok(()), Err)
+    worst.map_or(Ok(()), Err)?;
+    let settled = set.status.as_ref().and_then(|status| status.available_replicas).unwrap_or(0);
+    if settled < table.spec.shards.cast_signed() {
+        return Err(Reason::Starting.because("the pods are ready, and are being added to the Service"));
+    }
+    Ok(())
 }
 
 fn assess_pod(pod: &Pod, revision: Option<&String>) -> Result<(), NotReady> {
@@ -149,7 +154,7 @@ mod tests {
     }
 
     fn set_at(observed_generation: i64) -> StatefulSet {
-        let status = json!({"observedGeneration": observed_generation, "updateRevision": "new"});
+        let status = json!({"observedGeneration": observed_generation, "updateRevision": "new", "availableReplicas": 2});
         from_value(json!({"metadata": {"generation": 2}, "status": status})).unwrap()
     }
 
@@ -175,6 +180,14 @@ mod tests {
         assert_eq!(assess_at(2, &pods).unwrap_err().message, "pod movies-0 is stopping");
         pods[0] = pod(0, "old", ready());
         assert_eq!(assess_at(2, &pods).unwrap_err().reason, Reason::Updating);
+    }
+
+    #[test]
+    fn pods_that_have_only_just_become_ready_are_not_enough() {
+        let mut set = set_at(2);
+        set.status.as_mut().unwrap().available_replicas = Some(0);
+        let outcome = assess(&table(json!({"dimension": 8})), &set, &[pod(0, "new", ready())]);
+        assert_eq!(outcome.unwrap_err().reason, Reason::Starting);
     }
 
     #[test]

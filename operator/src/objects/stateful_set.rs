@@ -23,6 +23,8 @@ pub fn stateful_set(table: &Table, image: &NodeImage, fingerprint: String) -> Re
         selector: LabelSelector { match_labels: Some(table.selector()), ..Default::default() },
         // Shards are peers, and one may need another to start.
         pod_management_policy: Some("Parallel".into()),
+        // Time for the Service's routes to follow a pod, before the table is Ready or a roll goes on.
+        min_ready_seconds: Some(3),
         template: pod::template(table, image, fingerprint)?,
         volume_claim_templates: Some(vec![claim(table)]),
         persistent_volume_claim_retention_policy: Some(StatefulSetPersistentVolumeClaimRetentionPolicy {
