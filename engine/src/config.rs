@@ -14,11 +14,23 @@ pub struct ShardConfig {
     pub data_dir: PathBuf,
     pub workers: Arc<Workers>,
     pub tuning: Tuning,
+    /// Called at each [`Moment`] with no lock held, so that a test can keep a thread there.
+    pub observer: Arc<dyn Fn(Moment) + Send + Sync>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Moment {
+    /// The flusher has taken a run, and is about to write it.
+    BeforeWriteBack,
+    /// A lookup has fetched rows, and is about to cache them.
+    BeforeFill,
+    /// A cut has marked the dirty rows, and is about to write them.
+    BeforeSweep,
 }
 
 impl ShardConfig {
     pub fn new(table: TableDefinition, shard: u32, data_dir: PathBuf, workers: Arc<Workers>) -> Self {
-        Self { tuning: Tuning::of(&table.spec), table, shard, data_dir, workers }
+        Self { tuning: Tuning::of(&table.spec), table, shard, data_dir, workers, observer: Arc::new(|_| {}) }
     }
 }
 

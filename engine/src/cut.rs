@@ -12,6 +12,7 @@ use embank_api::checkpoint::CheckpointId;
 use embank_api::{Error, Result};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use crate::Moment;
 use crate::journal::{self, Record, RetryKeys};
 use crate::shard::{Core, spawn};
 
@@ -110,6 +111,7 @@ impl Core {
     }
 
     fn run_cut(&self, cut: &Cut) {
+        (self.config.observer)(Moment::BeforeSweep);
         let outcome = self.or_fault(|| Ok(self.make_base(cut).and_then(|()| self.commit(cut)))).flatten();
         if let Err(error) = &outcome {
             tracing::warn!("a cut failed: {error}");

@@ -11,6 +11,7 @@ mod cut;
 mod disk;
 mod gpu;
 mod host;
+mod in_place;
 mod journal;
 mod maths;
 mod memory;
@@ -19,7 +20,8 @@ mod stack;
 mod store;
 mod workers;
 
-pub use config::{ShardConfig, Tuning};
+pub use config::{Moment, ShardConfig, Tuning};
 pub use disk::{Folder, LocalCheckpoint, Seed, durable};
+pub use in_place::{GpuArrays, GpuRequest};
 pub use shard::Shard;
 pub use workers::Workers;

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use embank_api::checkpoint::CheckpointId;
 use embank_api::key::Key;
-use embank_api::request::{Lookup, Update, Write};
+use embank_api::request::{Lookup, Write};
 use embank_api::spec::Durability;
 use embank_api::status::{Epoch, ShardStatus};
 use embank_api::wire::{Message, tensors};
@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 
 use crate::config::Shape;
 use crate::cut::{Cutter, Purpose};
+use crate::gpu::GpuTier;
 use crate::journal::{self, Header, Journal, RetryKey, RetryKeys};
 use crate::maths::Step;
 use crate::stack::Stack;
@@ -34,7 +35,7 @@ pub struct Shard {
     // Dropped in this order: the channel ends the prefetcher, and the threads end before the core.
     prefetches: SyncSender<Vec<i64>>,
     _threads: Threads,
-    core: Arc<Core>,
+    pub(crate) core: Arc<Core>,
 }
 
 pub(crate) struct Core {
@@ -182,10 +183,7 @@ impl Shard {
         let dimension = spec.dimension as usize;
         write.validate(dimension)?;
         core.check_owned(write.ids())?;
-        let own_rate =
-            if let Write::Update(Update { learning_rate, .. }) = write { *learning_rate } else { None };
-        let learning_rate = own_rate.unwrap_or(spec.optimizer.learning_rate as f32);
-        let step = Step { kind: spec.optimizer.kind, learning_rate, eps: spec.optimizer.eps as f32 };
+        let step = core.step(if let Write::Update(update) = write { update.learning_rate } else { None });
 
         let logged = spec.durability == Durability::Journal;
         let retry_key = retry_key.map(RetryKey::of);
@@ -275,7 +273,14 @@ impl Core {
         }
     }
 
+    pub fn step(&self, learning_rate: Option<f32>) -> Step {
+        let optimizer = &self.config.table.spec.optimizer;
+        let learning_rate = learning_rate.unwrap_or(optimizer.learning_rate as f32);
+        Step { kind: optimizer.kind, learning_rate, eps: optimizer.eps as f32 }
+    }
+
     pub fn check_sound(&self) -> Result<()> {
+        self.stack.gpu.iter().try_for_each(GpuTier::check_sound)?;
         self.fault.get().cloned().map_or(Ok(()), Err)
     }
 

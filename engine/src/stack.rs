@@ -4,19 +4,21 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 
-use embank_api::Result;
-use embank_api::request::{Lookup, Write};
+use embank_api::request::{Lookup, Update, Write};
 use embank_api::split::Distinct;
 use embank_api::status::CacheStats;
+use embank_api::{Code, Result};
 use pulp::Simd;
 
 use crate::ShardConfig;
+use crate::gpu::GpuTier;
 use crate::host::Host;
-use crate::maths::{Gradients, Step};
+use crate::maths::{Gradients, Step, with_simd};
 use crate::memory::Change;
 use crate::store::Store;
 
 pub struct Stack {
+    pub gpu: Option<GpuTier>,
     pub host: Host,
 }
 
@@ -24,6 +26,8 @@ pub struct Stack {
 pub enum Prepared<'a> {
     Put(Vec<i64>, Overwrite<'a>),
     Update(Descend<'a>),
+    /// The GPU merges repeats itself.
+    GpuUpdate(&'a Update<'a>, Step),
     Delete(Vec<i64>),
 }
 
@@ -67,19 +71,36 @@ impl Change for Descend<'_> {
 
 impl Stack {
     pub fn new(config: &ShardConfig, store: Store, rows: u64) -> Result<Self> {
-        Ok(Self { host: Host::new(config, store, rows)? })
+        let host = Host::new(config, store, rows)?;
+        let Some(spec) = &config.table.spec.caches.gpu else { return Ok(Self { gpu: None, host }) };
+        let gpu = match GpuTier::open(spec, &host) {
+            Ok(gpu) => Some(gpu),
+            Err(error) if error.code == Code::InvalidConfig => return Err(error.within("spec.caches.gpu")),
+            Err(error) if spec.optional => {
+                tracing::warn!("shard {} runs without its GPU cache: {error}", config.shard);
+                None
+            }
+            Err(error) => {
+                let advice = "set optional: true to run without it";
+                return Err(Code::InvalidConfig.error(format!("spec.caches.gpu: {error}; {advice}")));
+            }
+        };
+        Ok(Self { gpu, host })
     }
 
     pub fn lookup(&self, lookup: &Lookup, out: &mut [f32]) -> Result<()> {
-        self.host.lookup(lookup, out)
+        match &self.gpu {
+            Some(gpu) => gpu.lookup(&self.host, lookup, out),
+            None => self.host.lookup(lookup, out),
+        }
     }
 
     pub fn prefetch(&self, ids: &[i64]) -> Result<()> {
-        let mut scratch = vec![0.0; ids.len().min(self.host.chunk_rows) * self.host.shape.dimension];
-        for ids in ids.chunks(self.host.chunk_rows) {
-            self.lookup(&Lookup::of(ids), &mut scratch[..ids.len() * self.host.shape.dimension])?;
+        let host = &self.host;
+        if let Some(gpu) = &self.gpu {
+            return gpu.prefetch(host, ids);
         }
-        Ok(())
+        ids.chunks(host.chunk_rows).try_for_each(|ids| host.load(ids))
     }
 
     pub fn prepare<'a>(&self, write: &'a Write, step: Step) -> Prepared<'a> {
@@ -90,6 +111,9 @@ impl Stack {
                 (0..).zip(index_of).for_each(|(row, index)| rows[index as usize] = row);
                 Prepared::Put(ids, Overwrite { rows, values })
             }
+            Write::Update(update) if self.gpu.as_ref().is_some_and(|gpu| gpu.fits(update)) => {
+                Prepared::GpuUpdate(update, step)
+            }
             Write::Update(update) => Prepared::Update(Descend { gradients: Gradients::group(update), step }),
             Write::Delete { ids } => Prepared::Delete(Distinct::of(ids).ids),
         }
@@ -98,39 +122,73 @@ impl Stack {
     /// One thread at a time. After a failure the write may be partly applied.
     pub fn apply(&self, write: &Prepared) -> Result<()> {
         let host = &self.host;
-        match write {
-            Prepared::Put(ids, put) => self.on_host(ids, |range| host.change(ids, range, put)),
-            Prepared::Update(update) => {
+        match (write, &self.gpu) {
+            (Prepared::Put(ids, put), _) => self.on_host(ids, |range| host.change(ids, range, put)),
+            (Prepared::Delete(ids), _) => self.on_host(ids, |range| host.delete(&ids[range])),
+            (Prepared::Update(update), Some(gpu)) => self.update_in_pieces(gpu, update),
+            (Prepared::Update(update), None) => {
                 let ids = &update.gradients.ids;
                 self.on_host(ids, |range| host.change(ids, range, update))
             }
-            Prepared::Delete(ids) => self.on_host(ids, |range| host.delete(&ids[range])),
+            (Prepared::GpuUpdate(update, step), gpu) => {
+                gpu.iter().try_for_each(|gpu| gpu.update(host, update, *step))
+            }
         }
     }
 
     fn on_host(&self, ids: &[i64], apply: impl Fn(Range<usize>) -> Result<()>) -> Result<()> {
-        for start in (0..ids.len()).step_by(self.host.chunk_rows) {
-            self.host.wait_for_room();
-            apply(start..ids.len().min(start + self.host.chunk_rows))?;
+        let host = &self.host;
+        let chunk_rows = self.gpu.iter().map(GpuTier::stage_rows).fold(host.chunk_rows, usize::min);
+        for range in chunks(ids.len(), chunk_rows) {
+            host.wait_for_room();
+            match &self.gpu {
+                Some(gpu) => gpu.bypass(host, &ids[range.clone()], || apply(range))?,
+                None => apply(range)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// An update too large for the GPU's scratch space is summed by id here, and so can be split.
+    fn update_in_pieces(&self, gpu: &GpuTier, update: &Descend) -> Result<()> {
+        let (Descend { gradients, step }, dimension) = (update, self.host.shape.dimension);
+        let (mut sums, mut scratch) = (Vec::new(), vec![0.0; dimension]);
+        for range in chunks(gradients.ids.len(), gpu.stage_rows()) {
+            sums.clear();
+            with_simd!(|simd| for index in range.clone() {
+                sums.extend_from_slice(gradients.sum(simd, index, &mut scratch));
+            });
+            // Finite gradients can sum to infinity, which the kernels would take for a bad request.
+            sums.iter_mut()
+                .for_each(|sum| *sum = if sum.is_nan() { 0.0 } else { sum.clamp(f32::MIN, f32::MAX) });
+            let piece =
+                Update { ids: gradients.ids[range].into(), gradients: sums[..].into(), ..Update::default() };
+            gpu.update(&self.host, &piece, *step)?;
         }
         Ok(())
     }
 
     /// Fixes the contents of a cut, and gives its number of rows. No write is under way.
     pub fn begin_cut(&self) -> u64 {
-        self.host.begin_cut()
+        self.gpu.as_ref().map_or_else(|| self.host.begin_cut(), |gpu| gpu.begin_cut(&self.host))
     }
 
     /// Makes `folder` a copy of the store as of the cut. It may be called again after a failure.
     pub fn finish_cut(&self, folder: &Path) -> Result<()> {
+        self.gpu.iter().try_for_each(|gpu| gpu.sweep(&self.host))?;
         self.host.finish_cut(folder)
     }
 
     pub fn device(&self) -> String {
-        "cpu".into()
+        self.gpu.as_ref().map_or("cpu", |gpu| &gpu.name).into()
     }
 
     pub fn stats(&self) -> BTreeMap<String, CacheStats> {
-        [("memory".into(), self.host.stats())].into()
+        let gpu = self.gpu.iter().map(|gpu| ("gpu".into(), gpu.stats()));
+        gpu.chain([("memory".into(), self.host.stats())]).collect()
     }
+}
+
+fn chunks(len: usize, chunk_len: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len).step_by(chunk_len).map(move |start| start..len.min(start + chunk_len))
 }

@@ -12,6 +12,8 @@ Integers: TypeAlias = NDArray[np.int64]
 Floats: TypeAlias = NDArray[np.float32]
 #: A NumPy array, a PyTorch tensor or a list.
 Array: TypeAlias = Any
+#: DLPack's number for that kind of device.
+_CUDA = 2
 
 
 def is_tensor(array: Array) -> bool:
@@ -20,7 +22,19 @@ def is_tensor(array: Array) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
+def as_tensor_if_on_gpu(array: Array) -> Array:
+    """Shares another library's CUDA array with PyTorch, by DLPack. Anything else stays as it is."""
+    if not is_tensor(array) and hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] == _CUDA:
+        import torch
+
+        return torch.from_dlpack(array)
+    return array
+
+
 def _to_numpy(name: str, array: Array) -> NDArray[Any]:
+    if type(array) is np.ndarray:
+        return array
+    array = as_tensor_if_on_gpu(array)
     if is_tensor(array):
         # NumPy has no bfloat16.
         array = (array.float() if array.is_floating_point() else array).numpy(force=True)
@@ -57,4 +71,5 @@ def rows(name: str, array: Array, leading: tuple[int, ...], dimension: int) -> F
 
 def like(model: Array, result: Floats) -> Array:
     """`result`, as a tensor on the same device if `model` is one."""
+    model = model if type(model) is np.ndarray else as_tensor_if_on_gpu(model)
     return sys.modules["torch"].from_numpy(result).to(model.device) if is_tensor(model) else result

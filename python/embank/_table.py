@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from embank import _arrays
+from embank import _arrays, _gpu
 from embank._arrays import Array, Floats, Integers
 from embank._native import Handle
 from embank.errors import InvalidArgument
@@ -57,6 +57,7 @@ class Table:
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
+        self._has_gpu = handle.has_gpu()
         # Without a journal, a table that is merely forgotten would lose its writes.
         self._close = weakref.finalize(self, handle.close)
 
@@ -76,6 +77,8 @@ class Table:
 
         An id that was never written reads as its initial row, as zeros or as an error.
         """
+        if self._has_gpu and (on_gpu := _gpu.batch(ids, offsets, pooling, weights)):
+            return on_gpu.lookup(self._handle, missing)
         batch, shape = _batch(ids, offsets, pooling, weights)
         values = np.empty((*shape, self.dimension), dtype=np.float32)
         self._handle.lookup(batch, missing, values.reshape(-1, self.dimension))
@@ -92,6 +95,9 @@ class Table:
         step: int | None = None,
     ) -> None:
         """Takes one optimiser step for each distinct id. `gradients` has the shape of the same lookup."""
+        on_gpu = _gpu.batch(ids, offsets, pooling, weights) if self._has_gpu else None
+        if on_gpu and on_gpu.update(self._handle, gradients, learning_rate, step):
+            return
         batch, shape = _batch(ids, offsets, pooling, weights)
         self._handle.update(batch, _arrays.rows("gradients", gradients, shape, self.dimension), learning_rate, step)
 

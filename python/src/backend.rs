@@ -10,6 +10,7 @@ use embank_api::request::{Lookup, Write};
 use embank_api::status::TableStatus;
 use embank_api::{Code, Context, Result, ensure};
 use embank_client::Options;
+use embank_engine::Shard;
 use embank_node::{Placement, TableConfig, Workers, read_manifest};
 use parking_lot::RwLock;
 use pyo3::Python;
@@ -135,6 +136,17 @@ impl Backend {
 
     fn call<T: Send>(&self, py: Python, call: impl AsyncFnOnce(&Table) -> Result<T> + Send) -> Outcome<T> {
         self.with_open(py, |open| wait(&open.runtime, call(&open.table)))
+    }
+
+    /// `work` gets the table's shard, if it has only one and that is in this process.
+    pub fn with_sole_shard<T: Send>(
+        &self,
+        py: Python,
+        work: impl FnOnce(Option<&Shard>) -> Result<T> + Send,
+    ) -> Outcome<T> {
+        self.with_open(py, |open| {
+            Ok(work(if let Table::Local(table) = &open.table { table.sole_shard() } else { None })?)
+        })
     }
 
     pub fn lookup(&self, py: Python, lookup: &Lookup, out: &mut [f32]) -> Outcome<()> {

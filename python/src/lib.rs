@@ -1,6 +1,7 @@
 //! `embank._native`. The Python package hands it contiguous arrays of the right types.
 
 mod backend;
+mod gpu;
 
 use std::borrow::Cow;
 use std::num::NonZero;
@@ -12,10 +13,12 @@ use embank_api::request::{WriteKind, parse_choice};
 use embank_api::wire::{Matrix, Message};
 use embank_api::{Code, Context, Error};
 use embank_client::Options;
+use embank_engine::Shard;
 use numpy::{Element, PyArray2, PyArrayMethods, PyReadonlyArray1, PyReadonlyArray2, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
 use backend::Backend;
+use gpu::GpuBatch;
 
 /// Converts our errors in one place, to the classes of `embank.errors`.
 struct Failure(PyErr);
@@ -144,6 +147,25 @@ impl Handle {
             WriteKind::Update,
             Message { gradients: matrix(&gradients)?, learning_rate, step, ..batch.message()? },
         )
+    }
+
+    fn has_gpu(&self, py: Python) -> Outcome<bool> {
+        self.backend.with_sole_shard(py, |shard| Ok(shard.is_some_and(Shard::has_gpu)))
+    }
+
+    fn lookup_on_gpu(&self, py: Python, batch: GpuBatch, missing: &str) -> Outcome<()> {
+        let missing = parse_choice("missing", missing)?;
+        batch.run(py, &self.backend, |shard, request| shard.lookup_on_gpu(request, missing))
+    }
+
+    fn update_on_gpu(
+        &self,
+        py: Python,
+        batch: GpuBatch,
+        learning_rate: Option<f32>,
+        step: Option<u64>,
+    ) -> Outcome<()> {
+        batch.run(py, &self.backend, |shard, request| shard.update_on_gpu(request, learning_rate, step))
     }
 
     fn put(&self, py: Python, ids: PyReadonlyArray1<i64>, values: PyReadonlyArray2<f32>) -> Outcome<()> {

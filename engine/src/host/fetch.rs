@@ -4,6 +4,7 @@ use embank_api::Result;
 use embank_api::key::Key;
 
 use super::{Host, Tiers};
+use crate::Moment;
 use crate::memory::Dirt;
 
 /// Fewer keys than this aren't worth waking a thread for.
@@ -69,6 +70,7 @@ impl Host {
         if !fetch.found.contains(&true) {
             return;
         }
+        (self.observer)(Moment::BeforeFill);
         self.edit(|Tiers { memory, queue, .. }| {
             if queue.retired() != fetch.retired || !queue.has_room() {
                 return;

@@ -7,6 +7,7 @@ use embank_api::Result;
 
 use super::queue::Queue;
 use super::{Host, Tiers};
+use crate::Moment;
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const COMPACTION_PAUSE: Duration = Duration::from_millis(20);
@@ -27,6 +28,7 @@ impl Host {
                 if self.store.is_behind()? {
                     return Ok(false);
                 }
+                (self.observer)(Moment::BeforeWriteBack);
                 self.store.ingest(run.sorted(self.shape.width()))?;
                 self.tiers.write().queue.retire();
                 Ok(true)

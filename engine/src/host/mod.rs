@@ -20,13 +20,14 @@ use crate::config::Shape;
 use crate::maths::Initial;
 use crate::memory::MemoryTier;
 use crate::store::Store;
-use crate::{ShardConfig, Workers};
+use crate::{Moment, ShardConfig, Workers};
 use queue::Queue;
 
 pub struct Host {
     pub shape: Shape,
     pub chunk_rows: usize,
     pub workers: Arc<Workers>,
+    observer: Arc<dyn Fn(Moment) + Send + Sync>,
     initial: Initial,
     tiers: RwLock<Tiers>,
     store: Store,
@@ -72,6 +73,7 @@ impl Host {
             shape,
             chunk_rows: config.tuning.chunk_rows,
             workers: config.workers.clone(),
+            observer: config.observer.clone(),
             initial: Initial::new(&spec.initializer),
             tiers: RwLock::new(Tiers {
                 memory,

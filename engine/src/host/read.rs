@@ -43,6 +43,17 @@ impl Host {
         Ok(absent)
     }
 
+    /// Caches one chunk of rows without reading them.
+    pub fn load(&self, ids: &[i64]) -> Result<()> {
+        let tiers = self.tiers.read();
+        let missed: Vec<_> = ids.iter().copied().filter(|&id| !tiers.memory.contains(id)).collect();
+        let mut fetch = self.begin_fetch(&tiers, Distinct::of(&missed).ids);
+        drop(tiers);
+        self.finish_fetch(&mut fetch)?;
+        self.fill(&fetch);
+        Ok(())
+    }
+
     /// Leaves zeros for the ids that have no row, and gives their positions.
     fn read_chunk(&self, ids: &[i64], width: usize, out: &mut [f32]) -> Result<Vec<usize>> {
         let tiers = self.tiers.read();

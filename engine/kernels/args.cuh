@@ -1,0 +1,86 @@
+// The one argument that every kernel takes. `Args` in src/gpu/args.rs mirrors it field by field.
+#pragma once
+
+using u8 = unsigned char;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+// One id of the index.
+struct alignas(16) Entry {
+  i64 id;
+  u32 slot;  // Plus one. Zero is an empty entry, so no id is reserved.
+  u32 use;   // The low byte is heat. Above it, the number of ids that probed past this entry.
+};
+
+// One contribution to an id's gradient.
+struct alignas(8) Term {
+  u32 row;
+  float share;
+};
+
+// Up to PIECE_TERMS terms of an id that has more than that.
+struct Piece {
+  u32 start, count, sum;
+};
+
+struct Counters {
+  u32 misses, invalid;
+  u32 terms, pieces;
+  u32 victims, handed, evicted;
+};
+
+constexpr u32 PIECE_TERMS = 64;
+// A ref is a slot, or MISSED and the position of the id's leader, or NO_ROW.
+constexpr u32 MISSED = 1u << 31, NO_ROW = ~0u;
+// A slot's dirt. 2 and 3 take turns at meaning dirty and marked, as cuts go by.
+constexpr u8 FREE = 0, CLEAN = 1;
+constexpr u32 SGD = 0, ADAGRAD = 1, ROWWISE_ADAGRAD = 2;
+
+struct Args {
+  // The cache.
+  Entry* index;
+  float *weights, *state;
+  i64* slot_ids;
+  u8* slot_dirt;
+
+  // Scratch, by position in the batch. The leader of an id is the one position that acts for it.
+  u32 *leader_table, *refs, *miss_numbers, *leaders, *ranks, *term_counts, *term_starts;
+  Term *own_terms, *terms;
+  Piece* pieces;
+  double* long_sums;
+  i64* missed_ids;
+  Counters* counters;
+
+  // Whole rows from the host, and whole rows for it.
+  float* staged;
+  u32 *candidates, *victims;
+  i64* outbox_ids;
+  u8* outbox_dirt;
+  float* outbox;
+
+  // The request. `rows` is a lookup's result or an update's gradients.
+  const i64 *ids, *offsets;
+  const float* id_weights;
+  float* rows;
+  // For hand_over: the slots to look at. Null means those from `first_slot` on.
+  const u32* slots;
+
+  u64 salt;
+  u32 index_len, capacity, stage_rows, dimension, state_len;
+  // log2 of the threads that share a row.
+  u32 lane_bits;
+  u32 max_heat, first_heat, dirty;
+  u32 count, bags, mean;
+  // Which misses are staged. With none, a kernel works on the cached rows instead.
+  u32 window_first, window_count;
+  u32 first_slot, evict, new_dirt, optimizer;
+  float learning_rate, eps;
+};
+static_assert(sizeof(Args) == 320, "keep in step with src/gpu/args.rs");
+
+#define KERNEL(name) extern "C" __global__ void __launch_bounds__(256) name(const Args a)
+// A kernel that moves rows exists twice: for any row, and for rows of whole, aligned float4s.
+#define ROW_KERNELS(name)              \
+  KERNEL(name##_1) { name<1>(a); }     \
+  KERNEL(name##_4) { name<4>(a); }

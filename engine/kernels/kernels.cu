@@ -1,0 +1,8 @@
+// Every kernel, as one module. `make generate` compiles it into kernels.ptx.
+#include "admit.cu"
+#include "evict.cu"
+#include "gather.cu"
+#include "locate.cu"
+#include "pool.cu"
+#include "reduce.cu"
+#include "step.cu"

@@ -1,0 +1,137 @@
+//! The kernels' names and their one argument. `kernels/args.cuh` explains the fields.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::driver::Address;
+
+pub const PIECE_TERMS: usize = 64;
+pub const GATHER_ROWS: usize = 4;
+pub const CLEAN: u32 = 1;
+/// This and the number after it take turns at meaning dirty and marked.
+pub const FIRST_DIRTY: u32 = 2;
+
+pub const KERNELS: [&str; 15] = [
+    "locate",
+    "locate_distinct",
+    "reserve_terms",
+    "place_terms",
+    "choose_victims",
+    "hand_over",
+    "admit",
+    "gather_1",
+    "gather_4",
+    "pool_1",
+    "pool_4",
+    "sum_pieces_1",
+    "sum_pieces_4",
+    "step_1",
+    "step_4",
+];
+
+/// Each is its place in [`KERNELS`]. From `Gather` on, the next place has its `float4` twin.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Kernel {
+    Locate = 0,
+    LocateDistinct = 1,
+    ReserveTerms = 2,
+    PlaceTerms = 3,
+    ChooseVictims = 4,
+    HandOver = 5,
+    Admit = 6,
+    Gather = 7,
+    Pool = 9,
+    SumPieces = 11,
+    Step = 13,
+}
+
+impl Kernel {
+    pub fn number(self, args: &Args) -> usize {
+        self as usize + usize::from(self >= Self::Gather && args.has_float4_rows())
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Counters {
+    pub misses: u32,
+    pub invalid: u32,
+    pub terms: u32,
+    pub pieces: u32,
+    pub victims: u32,
+    pub handed: u32,
+    pub evicted: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Args {
+    pub index: Address,
+    pub weights: Address,
+    pub state: Address,
+    pub slot_ids: Address,
+    pub slot_dirt: Address,
+
+    pub leader_table: Address,
+    pub refs: Address,
+    pub miss_numbers: Address,
+    pub leaders: Address,
+    pub ranks: Address,
+    pub term_counts: Address,
+    pub term_starts: Address,
+    pub own_terms: Address,
+    pub terms: Address,
+    pub pieces: Address,
+    pub long_sums: Address,
+    pub missed_ids: Address,
+    pub counters: Address,
+
+    pub staged: Address,
+    pub candidates: Address,
+    pub victims: Address,
+    pub outbox_ids: Address,
+    pub outbox_dirt: Address,
+    pub outbox: Address,
+
+    pub ids: Address,
+    pub offsets: Address,
+    pub id_weights: Address,
+    pub rows: Address,
+    pub slots: Address,
+
+    pub salt: u64,
+    pub index_len: u32,
+    pub capacity: u32,
+    pub stage_rows: u32,
+    pub dimension: u32,
+    pub state_len: u32,
+    pub lane_bits: u32,
+    pub max_heat: u32,
+    pub first_heat: u32,
+    pub dirty: u32,
+    pub count: u32,
+    pub bags: u32,
+    pub mean: u32,
+    pub window_first: u32,
+    pub window_count: u32,
+    pub first_slot: u32,
+    pub evict: u32,
+    pub new_dirt: u32,
+    pub optimizer: u32,
+    pub learning_rate: f32,
+    pub eps: f32,
+}
+
+const _: () = assert!(size_of::<Args>() == 320, "keep in step with kernels/args.cuh");
+
+impl Args {
+    /// Whether every row that the launch touches is whole, aligned `float4`s.
+    fn has_float4_rows(&self) -> bool {
+        let staged_state = if self.window_count > 0 { self.state_len } else { 0 };
+        self.dimension.is_multiple_of(4) && staged_state.is_multiple_of(4) && self.rows.is_multiple_of(16)
+    }
+
+    /// The threads of that many groups.
+    pub fn threads(&self, groups: usize) -> usize {
+        groups << self.lane_bits
+    }
+}

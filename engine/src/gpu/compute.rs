@@ -1,0 +1,178 @@
+//! The kernels of a lookup and of an update, in order.
+
+use bytemuck::Zeroable;
+use embank_api::Result;
+use embank_api::request::Missing;
+use embank_api::spec::OptimizerKind;
+
+use super::Session;
+use super::args::{Args, Counters, GATHER_ROWS, Kernel};
+use super::driver::Address;
+use super::layout::most_pieces;
+use crate::maths::Step;
+
+/// A request whose arrays are in GPU memory.
+#[derive(Clone, Copy, Default)]
+pub struct Batch {
+    pub ids: Address,
+    pub id_count: usize,
+    /// The offsets, and how many there are.
+    pub bags: Option<(Address, usize)>,
+    pub mean: bool,
+    pub weights: Option<Address>,
+    /// A lookup's result, or an update's gradients.
+    pub rows: Address,
+}
+
+#[derive(PartialEq)]
+#[must_use]
+pub enum Verdict {
+    Done,
+    /// The batch is too large or invalid, and nothing changed. The host can split it, or say why.
+    Declined,
+}
+
+impl Session<'_> {
+    fn args_for(&self, batch: &Batch) -> Option<Args> {
+        let (offsets, bags) = batch.bags.unwrap_or_default();
+        let cache = &self.cache;
+        let usable =
+            batch.id_count <= cache.layout.max_ids && batch.bags.is_none_or(|_| (1..1 << 26).contains(&bags));
+        usable.then_some(Args {
+            ids: batch.ids,
+            count: batch.id_count as u32,
+            offsets,
+            bags: bags as u32,
+            mean: batch.mean.into(),
+            id_weights: batch.weights.unwrap_or_default(),
+            rows: batch.rows,
+            // Heat costs a write for each id, and matters only once the cache is nearly full.
+            max_heat: if cache.hand >= cache.layout.capacity / 8 * 7 { cache.max_heat } else { 0 },
+            ..cache.args
+        })
+    }
+
+    fn locate(&self, kernel: Kernel, args: &Args) -> Result<()> {
+        self.queue.launch(kernel, args.count.max(args.bags) as usize, args)?;
+        self.queue.mark_midway()
+    }
+
+    /// Gives the distinct ids that `locate` missed, or `None` for an invalid request. It leaves the
+    /// counters and the table of leaders empty for the next batch.
+    fn collect_misses(&mut self, args: &Args, is_update: bool) -> Result<Option<Vec<i64>>> {
+        let mut counters = [Counters::zeroed()];
+        self.queue.download_midway(args.counters, &mut counters)?;
+        let [Counters { misses, invalid, .. }] = counters;
+        if is_update || misses > 0 || invalid > 0 {
+            self.queue.zero(args.counters, size_of::<Counters>())?;
+            self.queue.zero(args.leader_table, 2 * args.count as usize * size_of::<u32>())?;
+        }
+        let mut missed = vec![0; misses as usize];
+        if misses > 0 {
+            self.queue.download_midway(args.missed_ids, &mut missed)?;
+        }
+        Ok((invalid == 0).then_some(missed))
+    }
+
+    fn count(&mut self, args: &Args, missed: &[i64]) {
+        self.cache.stats.hits += u64::from(args.count) - missed.len() as u64;
+        self.cache.stats.misses += missed.len() as u64;
+    }
+
+    pub fn lookup(&mut self, batch: &Batch, missing: Missing) -> Result<Verdict> {
+        let Some(args) = self.args_for(batch) else { return Ok(Verdict::Declined) };
+        let (kernel, groups) = match batch.bags {
+            Some((_, bags)) => (Kernel::Pool, bags),
+            None => (Kernel::Gather, batch.id_count.div_ceil(GATHER_ROWS)),
+        };
+        self.locate(Kernel::Locate, &args)?;
+        self.queue.launch(kernel, args.threads(groups), &args)?;
+        let Some(missed) = self.collect_misses(&args, false)? else { return Ok(Verdict::Declined) };
+        self.count(&args, &missed);
+        for (window, ids) in self.windows(&args, &missed) {
+            let absent = self.stage(ids, missing)?;
+            self.queue.launch(kernel, args.threads(groups), &window)?;
+            self.admit_existing(&window, &absent)?;
+        }
+        Ok(Verdict::Done)
+    }
+
+    pub fn update(&mut self, batch: &Batch, step: Step) -> Result<Verdict> {
+        let Some(args) = self.args_for(batch) else { return Ok(Verdict::Declined) };
+        let optimizer = match step.kind {
+            OptimizerKind::Sgd => 0,
+            OptimizerKind::Adagrad => 1,
+            OptimizerKind::RowwiseAdagrad => 2,
+        };
+        let args = Args { optimizer, learning_rate: step.learning_rate, eps: step.eps, ..args };
+        let count = batch.id_count;
+        self.locate(Kernel::LocateDistinct, &args)?;
+        self.queue.launch(Kernel::ReserveTerms, count, &args)?;
+        self.queue.launch(Kernel::PlaceTerms, count, &args)?;
+        self.queue.launch(Kernel::SumPieces, args.threads(most_pieces(count)), &args)?;
+        // Saving marked rows uses the counters, which must be read and cleared before.
+        let early = self.cache.unswept.map(|_| self.collect_misses(&args, true)).transpose()?;
+        if let Some(Some(_)) = early {
+            self.hand_over(&Args { slots: args.refs, ..args })?;
+        }
+        if !matches!(early, Some(None)) {
+            self.queue.launch(Kernel::Step, args.threads(count), &args)?;
+        }
+        let missed = early.map_or_else(|| self.collect_misses(&args, true), Ok)?;
+        if let Some(missed) = &missed {
+            self.count(&args, missed);
+            for (window, ids) in self.windows(&args, missed) {
+                let created = self.stage(ids, Missing::Init)?.len();
+                self.queue.launch(Kernel::Step, args.threads(count), &window)?;
+                self.keep_updated(&window, ids, created)?;
+            }
+        }
+        self.queue.zero(args.term_counts, count * size_of::<u32>())?;
+        Ok(if missed.is_some() { Verdict::Done } else { Verdict::Declined })
+    }
+
+    fn windows<'m>(
+        &self,
+        args: &Args,
+        missed: &'m [i64],
+    ) -> impl Iterator<Item = (Args, &'m [i64])> + use<'m> {
+        let (args, rows) = (*args, self.cache.layout.stage_rows);
+        let window = move |first: usize, ids: &[i64]| Args {
+            window_first: first as u32,
+            window_count: ids.len() as u32,
+            ..args
+        };
+        missed.chunks(rows).enumerate().map(move |(number, ids)| (window(number * rows, ids), ids))
+    }
+
+    /// Locates ids that are in host memory, and leaves their refs on the GPU.
+    fn locate_from_host(&mut self, ids: &[i64]) -> Result<(Args, Vec<i64>)> {
+        let inbox = self.cache.inbox;
+        let args = Args { ids: inbox.ids, count: ids.len() as u32, ..self.cache.args };
+        self.queue.upload(inbox.ids, ids)?;
+        self.locate(Kernel::Locate, &args)?;
+        Ok((args, self.collect_misses(&args, false)?.unwrap_or_default()))
+    }
+
+    pub fn misses_of(&mut self, ids: &[i64]) -> Result<Vec<i64>> {
+        Ok(self.locate_from_host(ids)?.1)
+    }
+
+    pub fn load(&mut self, ids: &[i64]) -> Result<()> {
+        let (args, missed) = self.locate_from_host(ids)?;
+        for (window, ids) in self.windows(&args, &missed) {
+            let absent = self.stage(ids, Missing::Zeros)?;
+            self.admit_existing(&window, &absent)?;
+        }
+        Ok(())
+    }
+
+    /// Evicts these distinct ids.
+    pub fn release(&mut self, ids: &[i64]) -> Result<()> {
+        if self.cache.stats.rows > 0 {
+            let (args, _) = self.locate_from_host(ids)?;
+            self.hand_over(&Args { slots: args.refs, evict: 1, ..args })?;
+        }
+        Ok(())
+    }
+}

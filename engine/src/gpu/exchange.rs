@@ -1,0 +1,137 @@
+//! Moves whole rows between the GPU tier and the host, through pinned memory.
+
+use bytemuck::Zeroable;
+use embank_api::Result;
+use embank_api::request::Missing;
+
+use super::Session;
+use super::args::{Args, CLEAN, Counters, Kernel};
+use crate::memory::Dirt;
+
+/// One part of a window crosses the bus while the host gathers the next.
+const PART_BYTES: usize = 8 << 20;
+
+impl Session<'_> {
+    /// Fetches these ids' rows into the staging area, and gives the positions of those with none.
+    pub fn stage(&mut self, ids: &[i64], missing: Missing) -> Result<Vec<usize>> {
+        let (host, staged, refusal) = (self.host, self.cache.args.staged, &mut self.refusal);
+        let (width, part_rows) = (host.shape.width(), PART_BYTES / host.shape.bytes());
+        self.queue.with_pinned(|queue, pinned| {
+            let mut absent = Vec::new();
+            for (first, ids) in (0..).step_by(part_rows).zip(ids.chunks(part_rows)) {
+                let rows = &mut pinned[first * width..][..ids.len() * width];
+                match host.read_rows(ids, missing, width, rows) {
+                    Ok(in_part) => absent.extend(in_part.into_iter().map(|position| first + position)),
+                    Err(error) => {
+                        queue.wait()?;
+                        return Err(refusal.insert(error).clone());
+                    }
+                }
+                queue.upload(staged + (first * host.shape.bytes()) as u64, rows)?;
+            }
+            Ok(absent)
+        })
+    }
+
+    /// Caches the staged rows of a lookup. Like every way out of a window, it leaves the pinned
+    /// buffer free.
+    pub fn admit_existing(&mut self, window: &Args, absent: &[usize]) -> Result<()> {
+        let mut absent = absent.iter().peekable();
+        let existing =
+            (0..window.window_count).filter(|&number| absent.next_if_eq(&&(number as usize)).is_none());
+        let existing: Vec<_> = existing.collect();
+        // Victims may be dirty, and a lookup never waits for the host to have room for them.
+        if existing.is_empty() || !self.host.has_room() {
+            return self.queue.wait();
+        }
+        self.admit(window, &existing, CLEAN).map(drop)
+    }
+
+    /// Caches the staged rows of an update. Those that find no slot go back to the host.
+    pub fn keep_updated(&mut self, window: &Args, ids: &[i64], created: usize) -> Result<()> {
+        let host = self.host;
+        host.store_rows(&[], &[], |_| Dirt::Dirty, created);
+        host.wait_for_flusher();
+        let admitted = self.admit(window, &Vec::from_iter(0..window.window_count), window.dirty)?;
+        let from = window.staged + (admitted * host.shape.bytes()) as u64;
+        self.send_to_host(from, &ids[admitted..], |_| Dirt::Dirty)
+    }
+
+    /// Gives slots to as many of the first `candidates` as it can, and says how many that was.
+    fn admit(&mut self, window: &Args, candidates: &[u32], new_dirt: u32) -> Result<usize> {
+        let (capacity, hand) = (self.cache.layout.capacity, self.cache.hand);
+        // The first turn of the clock finds only free slots. Later ones also pass warm rows.
+        let span = if hand < capacity {
+            candidates.len().min(capacity - hand)
+        } else {
+            capacity.min(2 * candidates.len())
+        };
+        let sweep = Args { first_slot: (hand % capacity) as u32, count: span as u32, ..*window };
+        self.queue.upload(window.candidates, candidates)?;
+        self.queue.launch(Kernel::ChooseVictims, span, &sweep)?;
+        self.cache.hand += span;
+        let count = candidates.len().min(self.take_counters()?.victims as usize);
+
+        let chosen = Args { slots: window.victims, count: count as u32, evict: 1, new_dirt, ..*window };
+        if hand >= capacity {
+            self.cache.stats.evictions += self.hand_over(&chosen)?;
+        }
+        self.queue.launch(Kernel::Admit, chosen.threads(count), &chosen)?;
+        self.cache.stats.rows += count as u64;
+        Ok(count)
+    }
+
+    fn take_counters(&self) -> Result<Counters> {
+        let mut counters = [Counters::zeroed()];
+        self.queue.download(self.cache.args.counters, &mut counters)?;
+        self.queue.zero(self.cache.args.counters, size_of::<Counters>())?;
+        Ok(counters[0])
+    }
+
+    /// Runs the kernel of that name until the outbox has carried all that it wants to send, and
+    /// gives the number of rows evicted.
+    pub fn hand_over(&mut self, args: &Args) -> Result<u64> {
+        let mut all_evicted = 0;
+        loop {
+            self.queue.launch(Kernel::HandOver, args.threads(args.count as usize), args)?;
+            let Counters { handed, evicted, .. } = self.take_counters()?;
+            all_evicted += u64::from(evicted);
+            self.cache.stats.rows -= u64::from(evicted);
+            let sent = handed.min(args.stage_rows) as usize;
+            if sent > 0 {
+                let ids = self.queue.download_vec(args.outbox_ids, sent)?;
+                let dirt = self.queue.download_vec::<u8>(args.outbox_dirt, sent)?;
+                let dirt = |number: usize| {
+                    if u32::from(dirt[number]) == args.dirty { Dirt::Dirty } else { Dirt::Marked }
+                };
+                self.send_to_host(args.outbox, &ids, dirt)?;
+            }
+            if handed <= args.stage_rows {
+                return Ok(all_evicted);
+            }
+            self.host.wait_for_flusher();
+        }
+    }
+
+    fn send_to_host(&mut self, from: u64, ids: &[i64], dirt: impl Fn(usize) -> Dirt) -> Result<()> {
+        let host = self.host;
+        self.queue.with_pinned(|queue, pinned| {
+            let rows = &mut pinned[..ids.len() * host.shape.width()];
+            if !ids.is_empty() {
+                queue.download(from, rows)?;
+                host.store_rows(ids, rows, dirt, 0);
+            }
+            Ok(())
+        })
+    }
+
+    /// Hands over the marked rows of the next stretch of slots, and tells whether any stretch is left.
+    pub fn sweep_some(&mut self) -> Result<bool> {
+        let Some(first) = self.cache.unswept else { return Ok(false) };
+        let used = self.cache.hand.min(self.cache.layout.capacity);
+        let end = used.min(first + self.cache.layout.stage_rows);
+        self.hand_over(&Args { first_slot: first as u32, count: (end - first) as u32, ..self.cache.args })?;
+        self.cache.unswept = (end < used).then_some(end);
+        Ok(end < used)
+    }
+}

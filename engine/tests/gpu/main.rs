@@ -1,0 +1,82 @@
+//! The GPU tier, on a card or on the emulator in tests/gpu-emulator. Without either, these fail.
+
+#[path = "../harness/mod.rs"]
+mod harness;
+
+use harness::{Fixture, model};
+use rand::prelude::*;
+use serde_json::json;
+
+cases!(|rows| json!({"gpu": {"rows": rows}, "memory": {"rows": rows}}));
+
+#[test]
+fn matches_a_plain_map() {
+    model::run_seeds(14, |random| {
+        json!({
+            "gpu": {"rows": ([1, 3, 20, 100, 400].choose(random)), "policy": (["frequency", "lru"].choose(random))},
+            "memory": {"rows": ([1, 7, 400].choose(random))},
+        })
+    });
+}
+
+#[test]
+fn matches_a_plain_map_with_large_batches() {
+    model::run_large(json!({"gpu": {"size": "1Mi"}, "memory": {"rows": 3000}}), 7, "adagrad", 20_000, 10_000);
+    model::run_large(json!({"gpu": {"rows": 5000}}), 8, "rowwiseAdagrad", 20_000, 20_000);
+}
+
+#[test]
+fn hot_rows_stay_and_a_prefetched_row_is_a_hit() {
+    let fixture = Fixture::full_size(json!({"dimension": 4, "caches": {"gpu": {"rows": 1000}}}));
+    let table = fixture.open();
+    let stats = || table.shard.status().caches["gpu"];
+    table.put(&Vec::from_iter(0..9000), &vec![1.0; 9000 * 4]);
+    let hot = Vec::from_iter(0..200);
+    table.shard.prefetch(&hot).unwrap();
+    harness::eventually(|| stats().rows == 200);
+    for start in (1000..9000).step_by(100) {
+        table.get(&hot);
+        table.get(&Vec::from_iter(start..start + 100));
+    }
+    assert_eq!((stats().misses, stats().rows), (8000, 1000));
+}
+
+/// Too large for the emulator, which skips this module by name.
+mod on_a_card {
+    use super::*;
+
+    #[test]
+    fn matches_a_plain_map_with_batches_of_a_million() {
+        model::run_large(json!({"gpu": {"size": "2Gi"}}), 16, "sgd", 300_000, 1 << 20);
+        model::run_large(json!({"gpu": {"rows": 50_000}}), 64, "rowwiseAdagrad", 200_000, 100_000);
+    }
+
+    #[test]
+    fn slots_past_4_gib_keep_their_rows() {
+        const ROWS: i64 = 300_000;
+        let spec = json!({
+            "dimension": 4096,
+            "durability": "checkpoint",
+            "initializer": {"type": "constant"},
+            "optimizer": {"learningRate": 1},
+            "caches": {"gpu": {"size": "6Gi"}},
+        });
+        let fixture = Fixture::full_size(spec);
+        let table = fixture.open();
+        let rows = |ids: &[i64], factor: f32| {
+            Vec::from_iter(
+                ids.iter().flat_map(|&id| (0..4096).map(move |column| factor * (id + column) as f32)),
+            )
+        };
+        let ids = Vec::from_iter(0..ROWS);
+        ids.chunks(2000).for_each(|ids| table.update(ids, &rows(ids, -1.0)));
+        let stats = table.shard.status().caches["gpu"];
+        assert!(stats.rows == ROWS as u64 && stats.rows * 4096 * 4 > 4 << 30, "{stats:?}");
+        let some = Vec::from_iter((0..ROWS).step_by(97));
+        table.update(&some, &rows(&some, -1.0));
+        assert!(table.get(&some) == rows(&some, 2.0));
+        table.shard.close().unwrap();
+        drop(table);
+        assert!(fixture.open().get(&some) == rows(&some, 2.0));
+    }
+}
