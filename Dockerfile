@@ -14,7 +14,7 @@ RUN --mount=type=cache,target=/cache \
     && scripts/build-rocksdb "$version" "/cache/$(uname -m)-$version" \
     && install -D "/cache/$(uname -m)-$version/librocksdb.a" "$ROCKSDB_LIB_DIR/librocksdb.a"
 COPY . .
-RUN cargo build --release --locked --bin embank --bin embank-operator
+RUN cargo build --release --locked -p embank-cli -p embank-operator
 
 FROM scratch AS programs
 COPY --from=build /src/target/release/embank /src/target/release/embank-operator /

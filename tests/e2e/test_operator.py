@@ -71,7 +71,7 @@ def test_a_stuck_table_says_why_and_heals_when_edited():
     table.patch(pod={"nodeSelector": None})
     assert 'secret "misspelt" not found' in table.wait_for_reason("CannotStart")
     table.patch(checkpoints=None, caches={"gpu": {"rows": 100}})
-    assert "GPU" in table.wait_for_reason("ShardFailed")
+    assert "spec.caches.gpu" in table.wait_for_reason("ShardFailed")
 
     # The node's GPUs are fake, so this is a GPU that doesn't work.
     table.patch(caches={"gpu": {"optional": True}})
