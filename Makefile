@@ -3,6 +3,8 @@ export EMBANK_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/embank
 export CARGO_TARGET_DIR ?= $(EMBANK_CACHE)/target
 export EMBANK_BIN_DIR := $(CARGO_TARGET_DIR)/release
 export EMBANK_PYTHON := $(EMBANK_CACHE)/venv/bin/python
+export EMBANK_GPU_EMULATOR := $(EMBANK_CACHE)/gpu-emulator
+export PIP_ROOT_USER_ACTION := ignore
 
 ROCKSDB_VERSION := $(shell sed -n '/name = "librocksdb-sys"/{n;s/version = "\(.*\)+.*/\1/p}' Cargo.lock)
 export ROCKSDB_LIB_DIR := $(EMBANK_CACHE)/rocksdb-$(ROCKSDB_VERSION)
@@ -10,15 +12,66 @@ export ROCKSDB_STATIC := 1
 
 VENV := $(EMBANK_CACHE)/venv
 WHEELS := $(EMBANK_CACHE)/wheels
+NVCC := $(EMBANK_CACHE)/nvcc
+HELM := $(EMBANK_CACHE)/helm
+PEERS := $(EMBANK_CACHE)/peers
+# A Python whose PyTorch can use the GPU. Our wheel goes beside it, not into it.
+export GPU_PYTHON ?= python3
+GPU_SITE := $(EMBANK_CACHE)/gpu-site
+PTX := engine/kernels/kernels.ptx
+CRD := crds/embeddingtables.yaml
+# The Python module is tested from Python. Leaving it out spares linking libpython.
+CARGO_TEST := cargo test --locked --workspace --exclude embank-python
 
-.PHONY: demo test e2e dist setup embank operator wheel
+SHELL := bash
+.SHELLFLAGS := -e -o pipefail -c
 .NOTPARALLEL:
+.PHONY: demo test e2e dist bench lint generate test-gpu bench-gpu
+.PHONY: setup embank operator wheel emulator helm gpu-site generated
 
 demo: embank wheel
 	@$(EMBANK_PYTHON) examples/demo.py --embank $(EMBANK_BIN_DIR)/embank $(if $(RATINGS),--ratings "$$RATINGS")
 
+test: embank wheel emulator
+	$(CARGO_TEST)
+	LD_LIBRARY_PATH=$(EMBANK_GPU_EMULATOR) $(CARGO_TEST) --test gpu -- --skip on_a_card
+	$(EMBANK_PYTHON) -m pytest -q
+
 e2e: embank operator wheel
 	tests/e2e/run
+
+dist: embank operator wheel helm
+	rm -rf dist && mkdir dist
+	install --strip $(EMBANK_BIN_DIR)/embank $(EMBANK_BIN_DIR)/embank-operator dist/
+	cp $(WHEELS)/*.whl dist/
+	$(HELM)/bin/helm package charts/embank --destination dist
+
+bench: wheel
+	cargo build --locked --release -p embank-cli -p embank-bench
+	@scripts/conda-env $(PEERS) python=3.12 pip numpy pytorch-cpu=2.13 redis-server=7
+	@$(PEERS)/bin/pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 redis hiredis
+	@$(PEERS)/bin/pip install --quiet --no-deps --force-reinstall $(WHEELS)/*.whl
+	PATH="$(PEERS)/bin:$$PATH" python benches/cpu.py --programs $(EMBANK_BIN_DIR) $(TARGETS)
+
+test-gpu: gpu-site
+	PYTHONPATH=$(GPU_SITE) tests/gpu/run "$$($(CARGO_TEST) --test gpu --no-run 2>&1 | tee /dev/stderr | \
+	  sed -n 's/.*Executable.*(\(.*\))/\1/p')"
+
+bench-gpu: gpu-site
+	PYTHONPATH=$(GPU_SITE) $(GPU_PYTHON) benches/gpu.py
+
+lint: generated helm
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets --test gpu -- -D warnings
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+	$(HELM)/bin/helm lint --strict charts/embank
+	@for file in $(PTX) $(CRD); do cmp -s $$file $(EMBANK_CACHE)/generated/$$(basename $$file) || \
+	  { echo "$$file is stale: run make generate" >&2; exit 1; }; done
+
+generate: generated
+	for file in $(PTX) $(CRD); do cp $(EMBANK_CACHE)/generated/$$(basename $$file) $$file; done
 
 setup:
 	@scripts/install-system
@@ -36,3 +89,25 @@ wheel: setup
 	@rm -rf $(WHEELS)
 	$(VENV)/bin/maturin build --release --interpreter $(EMBANK_PYTHON) --out $(WHEELS)
 	@$(VENV)/bin/pip install --quiet --force-reinstall --no-deps $(WHEELS)/*.whl
+
+# A misaligned access traps here, as it does on a card.
+emulator: setup
+	@mkdir -p $(EMBANK_GPU_EMULATOR)
+	c++ -std=c++17 -O2 -shared -fPIC -Wall -Wno-unknown-pragmas -U_FORTIFY_SOURCE -fno-strict-aliasing \
+	  -ffp-contract=off -fsanitize=alignment -fsanitize-undefined-trap-on-error -Wl,-Bsymbolic -Iengine/kernels \
+	  tests/gpu-emulator/driver.cpp -o $(EMBANK_GPU_EMULATOR)/libcuda.so
+
+helm:
+	@scripts/conda-env $(HELM) kubernetes-helm
+
+gpu-site: wheel
+	@rm -rf $(GPU_SITE)
+	@$(VENV)/bin/pip install --quiet --no-deps --target $(GPU_SITE) $(WHEELS)/*.whl
+
+# Without fused multiply-adds, the kernels round as the CPU does.
+generated: operator
+	@scripts/conda-env $(NVCC) cuda-nvcc-tools=12.4.131 cuda-nvcc-impl=12.4.131 cuda-cudart-dev=12.4
+	@mkdir -p $(EMBANK_CACHE)/generated
+	$(NVCC)/bin/nvcc -ccbin c++ -ptx -arch=compute_75 -std=c++17 -fmad=false engine/kernels/kernels.cu \
+	  -o $(EMBANK_CACHE)/generated/$(notdir $(PTX))
+	$(EMBANK_BIN_DIR)/embank-operator crd > $(EMBANK_CACHE)/generated/$(notdir $(CRD))

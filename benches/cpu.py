@@ -16,7 +16,17 @@ from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
 from numpy.typing import NDArray
 
 import embank
-from common import BAG, DISTRIBUTIONS, ZIPF_EXPONENT, free_port, report, report_header, running, verdict, write_manifest
+from common import (
+    BAG,
+    DISTRIBUTIONS,
+    ZIPF_EXPONENT,
+    free_port,
+    report,
+    report_header,
+    running,
+    verdict,
+    write_manifest,
+)
 
 ROWS, DIMENSION, BATCH = 1 << 22, 64, 1 << 14
 STREAM = 1 << 26
@@ -56,7 +66,13 @@ class Workload:
 
 def compare(target: str, work: str, peer: str, rates: list[float], must: float, goal: float) -> None:
     ratio = rates[0] / rates[1]
-    figures = (f"{rates[0] / 1e6:.1f}", f"{peer}: {rates[1] / 1e6:.2f}", f"{ratio:.2f}x", f"{must}x", f"{goal}x")
+    figures = (
+        f"{rates[0] / 1e6:.1f}",
+        f"{peer}: {rates[1] / 1e6:.2f}",
+        f"{ratio:.2f}x",
+        f"{must}x",
+        f"{goal}x",
+    )
     report(target, work, *figures, verdict(ratio >= must, ratio >= goal))
 
 
@@ -82,7 +98,9 @@ def engine_lookups(load: Workload, folder: Path, programs: Path) -> None:
     load.ids.tofile(folder / "ids")
     for name in DISTRIBUTIONS:
         load.streams[name][: 1024 * BATCH].tofile(folder / name)
-    rates = json.loads(subprocess.check_output([programs / "embank-bench", folder, str(BATCH), *DISTRIBUTIONS]))
+    rates = json.loads(
+        subprocess.check_output([programs / "embank-bench", folder, str(BATCH), *DISTRIBUTIONS])
+    )
     for name in DISTRIBUTIONS:
         compare("C1", f"lookup, {name}", "RocksDB", rates[name], 30, 55)
 
@@ -151,7 +169,9 @@ class Training:
             found = self.positions[slice(*np.searchsorted(self.positions, [window.start, window.stop]))]
             row = np.searchsorted(self.sample, self.load.numbers[self.name][found])
             uses = np.bincount(row * bags + (found - window.start) // BAG, minlength=len(rows) * bags)
-            gradient = uses.reshape(-1, bags).astype(np.float32) @ self.gradients[number % len(self.gradients)]
+            gradient = (
+                uses.reshape(-1, bags).astype(np.float32) @ self.gradients[number % len(self.gradients)]
+            )
             squares += np.square(gradient).mean(axis=1, keepdims=True)
             rows -= LEARNING_RATE * gradient / (np.sqrt(squares) + EPS)
         return rows
@@ -165,7 +185,9 @@ class Training:
 
     def of_embank(self, folder: Path, durability: str) -> float:
         optimizer = {"type": "rowwiseAdagrad", "learningRate": LEARNING_RATE, "eps": EPS}
-        manifest = write_manifest(folder, dimension=DIMENSION, optimizer=optimizer, durability=durability, caches=ALL_ROWS)
+        manifest = write_manifest(
+            folder, dimension=DIMENSION, optimizer=optimizer, durability=durability, caches=ALL_ROWS
+        )
         ids = self.load.streams[self.name]
         with tempfile.TemporaryDirectory(dir=folder) as data, embank.open(manifest, data, threads=2) as table:
 
@@ -200,7 +222,17 @@ def as_keys(ids: Array) -> list[bytes]:
 def served_lookups(load: Workload, folder: Path, programs: Path) -> None:
     manifest = write_manifest(folder, dimension=DIMENSION, caches=ALL_ROWS)
     port, redis_port = free_port(), free_port()
-    serve = ("serve", "-f", str(manifest), "--data-dir", str(folder), "--listen", f"127.0.0.1:{port}", "--threads", "1")
+    serve = (
+        "serve",
+        "-f",
+        str(manifest),
+        "--data-dir",
+        str(folder),
+        "--listen",
+        f"127.0.0.1:{port}",
+        "--threads",
+        "1",
+    )
     redis_options = ("--bind", "127.0.0.1", "--port", str(redis_port), "--save", "", "--dir", str(folder))
     with running("redis-server", *redis_options) as peer, running(programs / "embank", *serve) as node:
         table = embank.connect(f"http://127.0.0.1:{port}", "bench")
@@ -221,7 +253,14 @@ def served_lookups(load: Workload, folder: Path, programs: Path) -> None:
             return take_turns(load, sides, lambda at: load.rows[numbers[at]])
 
         for name in DISTRIBUTIONS:
-            compare("C4", f"served lookup, {name}", "Redis", measure(load.streams[name], load.numbers[name]), 10, 25)
+            compare(
+                "C4",
+                f"served lookup, {name}",
+                "Redis",
+                measure(load.streams[name], load.numbers[name]),
+                10,
+                25,
+            )
         assert table.status()["caches"]["memory"]["rows"] == store.dbsize() == ROWS
         ours, theirs = resident_bytes_per_row(node), resident_bytes_per_row(peer)
         figures = (f"{ours:.0f} B", f"Redis: {theirs:.0f} B", f"{theirs / ours:.2f}x", "304 B", "285 B")
@@ -232,7 +271,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=Path, required=True, help="the folder of embank and embank-bench")
     parser.add_argument("--seconds", type=float, default=60, help="how long each side trains in C3")
-    parser.add_argument("targets", nargs="*", help="any of C1, C2, C3 and C4, which includes C7; all by default")
+    parser.add_argument(
+        "targets", nargs="*", help="any of C1, C2, C3 and C4, which includes C7; all by default"
+    )
     arguments = parser.parse_args()
     benchmarks: dict[str, Callable[[Workload, Path, Path], None]] = {
         "C1": engine_lookups,

@@ -102,7 +102,9 @@ class Workload:
         limits = [must, goal, verdict(median["ours", True] <= must, median["ours", True] <= goal)]
         is_standard = (self.dimension, batch) == (64, BATCH)
         ratio = f"{median['theirs', True] / median['ours', True]:.2f}x"
-        report(target, distribution, self.dimension, batch, *cells, ratio, *(limits if is_standard else [""] * 3))
+        report(
+            target, distribution, self.dimension, batch, *cells, ratio, *(limits if is_standard else [""] * 3)
+        )
 
 
 def all_on_gpu(load: Workload, table: embank.Table, batch: int) -> None:
@@ -125,7 +127,9 @@ def all_on_gpu(load: Workload, table: embank.Table, batch: int) -> None:
 
     with torch.no_grad():
         for name in DISTRIBUTIONS:
-            load.measure("G1", name, batch, lambda ids: table.lookup(ids, offsets), lambda at: bag(at, offsets))
+            load.measure(
+                "G1", name, batch, lambda ids: table.lookup(ids, offsets), lambda at: bag(at, offsets)
+            )
         for name in DISTRIBUTIONS:
             load.measure("G2", name, batch, table.lookup, lambda at: load.dense.index_select(0, at))
     for name in DISTRIBUTIONS:

@@ -48,7 +48,14 @@ class Cluster:
         self.processes = [self.start(shard) for shard in range(SHARDS)]
 
     def start(self, shard: int) -> subprocess.Popen[bytes]:
-        command = [self.program, "serve", "-f", self.folder / "movies.yaml", "--data-dir", self.folder / "data"]
+        command = [
+            self.program,
+            "serve",
+            "-f",
+            self.folder / "movies.yaml",
+            "--data-dir",
+            self.folder / "data",
+        ]
         place = ["--listen", f"127.0.0.1:{self.ports[shard]}", "--shard", str(shard)]
         with (self.folder / "log").open("a") as log:
             return subprocess.Popen([*command, *place, "--peers", ",".join(self.urls)], stderr=log)

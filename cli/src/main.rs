@@ -13,6 +13,10 @@ use clap::{Args, Parser, Subcommand};
 use embank_api::{Code, Context, Result};
 use embank_client::{Node, Options, Table};
 
+/// glibc would keep a freed request's memory for good, once for each thread.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Serves, trains and checkpoints embedding tables that are too large for GPU memory.
 #[derive(Parser)]
 #[command(name = "embank", version)]

@@ -37,6 +37,10 @@ pub struct Serve {
     /// Tells these tables from others of the same name, in the data folder and in the bucket.
     #[arg(long, default_value = STANDALONE_UID)]
     uid: String,
+    /// A file that exists once the tables have been created. If it does and a shard has no data,
+    /// the disk was lost, and the node stops instead of starting that shard empty.
+    #[arg(long, value_name = "FILE")]
+    created_marker: Option<PathBuf>,
     /// Serve TLS with this PEM certificate chain.
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
@@ -71,7 +75,13 @@ impl Serve {
             for mut table in read_manifest(path)? {
                 table.identity.uid = self.uid.clone();
                 let (data_dir, placement) = (self.data_dir.clone(), placement.clone());
-                tables.push(TableConfig { table, data_dir, placement, workers: workers.clone() });
+                tables.push(TableConfig {
+                    table,
+                    data_dir,
+                    created_marker: self.created_marker.clone(),
+                    placement,
+                    workers: workers.clone(),
+                });
             }
         }
         let place = format!("--listen {}", self.listen);

@@ -12,6 +12,8 @@ pub struct ShardConfig {
     pub shard: u32,
     /// Holds a folder for each table.
     pub data_dir: PathBuf,
+    /// A file on another disk whose presence means that the shard was created before.
+    pub created_marker: Option<PathBuf>,
     pub workers: Arc<Workers>,
     pub tuning: Tuning,
     /// Called at each [`Moment`] with no lock held, so that a test can keep a thread there.
@@ -30,7 +32,15 @@ pub enum Moment {
 
 impl ShardConfig {
     pub fn new(table: TableDefinition, shard: u32, data_dir: PathBuf, workers: Arc<Workers>) -> Self {
-        Self { tuning: Tuning::of(&table.spec), table, shard, data_dir, workers, observer: Arc::new(|_| {}) }
+        Self {
+            tuning: Tuning::of(&table.spec),
+            created_marker: None,
+            table,
+            shard,
+            data_dir,
+            workers,
+            observer: Arc::new(|_| {}),
+        }
     }
 }
 

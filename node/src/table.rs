@@ -37,6 +37,8 @@ pub enum Placement {
 pub struct TableConfig {
     pub table: TableDefinition,
     pub data_dir: PathBuf,
+    /// See [`ShardConfig::created_marker`].
+    pub created_marker: Option<PathBuf>,
     pub placement: Placement,
     pub workers: Arc<Workers>,
 }
@@ -91,6 +93,7 @@ impl Table {
                 config.data_dir.clone(),
                 config.workers.clone(),
             );
+            let shard = ShardConfig { created_marker: config.created_marker.clone(), ..shard };
             let folder = block_in_place(|| Folder::lock(&shard))?;
             if !folder.is_created() {
                 restore::create_shard(&config, &membership, &folder, index, places.first()).await?;

@@ -34,6 +34,10 @@ pub struct Status {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
+    /// Whether the table has ever been ready. From then on, a shard with an empty volume has lost its
+    /// data, and doesn't start.
+    #[serde(default)]
+    pub created: bool,
     /// The newest complete checkpoint.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_checkpoint: Option<LastCheckpoint>,

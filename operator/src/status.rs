@@ -37,6 +37,7 @@ pub fn next(resource: &EmbeddingTable, findings: Findings, now: Timestamp) -> St
     };
     Status {
         observed_generation: resource.metadata.generation,
+        created: previous.created || status == "True",
         conditions: vec![ready],
         last_checkpoint: match findings.checkpoints {
             Some(all) => checkpoint::select(&all, LATEST).ok().map(summary),
@@ -106,7 +107,7 @@ mod tests {
         let last = json!({"id": "20300101-000000-123", "createdAt": "2030-01-01T00:00:00Z"});
         assert_eq!(
             json!(status),
-            json!({"observedGeneration": 3, "conditions": [ready], "lastCheckpoint": last})
+            json!({"observedGeneration": 3, "conditions": [ready], "created": true, "lastCheckpoint": last})
         );
     }
 }

@@ -17,6 +17,8 @@ pub const UID_LABEL: &str = "embank.dev/uid";
 pub struct Table {
     pub identity: TableIdentity,
     pub spec: TableSpec,
+    /// Whether every shard has had data.
+    pub created: bool,
     owner: OwnerReference,
 }
 
@@ -30,7 +32,8 @@ impl Table {
         let namespace = resource.namespace().unwrap_or_default();
         let identity = TableIdentity { namespace, name: owner.name.clone(), uid: owner.uid.clone() };
         identity.validate()?;
-        Ok(Self { identity, spec, owner })
+        let created = resource.status.as_ref().is_some_and(|status| status.created);
+        Ok(Self { identity, spec, created, owner })
     }
 
     pub fn name(&self) -> String {

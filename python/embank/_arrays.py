@@ -44,6 +44,11 @@ def _to_numpy(name: str, array: Array) -> NDArray[Any]:
         raise InvalidArgument(f"{name}: {error}") from None
 
 
+def _plain(array: NDArray[Any], dtype: type) -> NDArray[Any]:
+    plain: NDArray[Any] = np.asarray(array, dtype=dtype, order="C")
+    return plain if plain.flags.aligned else plain.copy()
+
+
 def integers(name: str, array: Array) -> Integers:
     given = _to_numpy(name, array)
     if given.dtype != np.int64 and given.size > 0:
@@ -51,14 +56,14 @@ def integers(name: str, array: Array) -> Integers:
             raise InvalidArgument(f"{name} must be integers within int64, not {given.dtype}")
         if given.max() > np.iinfo(np.int64).max:
             raise InvalidArgument(f"{name} has a number above int64; use .view('int64') to keep its bits")
-    return np.asarray(given, dtype=np.int64, order="C")
+    return _plain(given, np.int64)
 
 
 def floats(name: str, array: Array) -> Floats:
     given = _to_numpy(name, array)
     if given.dtype.kind not in "fiu":
         raise InvalidArgument(f"{name} must be real numbers, not {given.dtype}")
-    return np.asarray(given, dtype=np.float32, order="C")
+    return _plain(given, np.float32)
 
 
 def rows(name: str, array: Array, leading: tuple[int, ...], dimension: int) -> Floats:

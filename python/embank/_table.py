@@ -43,7 +43,9 @@ def _batch(
     id_array = _arrays.integers("ids", ids)
     starts = None if offsets is None else _arrays.integers("offsets", offsets)
     factors = None if weights is None else _arrays.floats("weights", weights)
-    if starts is not None and any(array is not None and array.ndim != 1 for array in (id_array, starts, factors)):
+    if starts is not None and any(
+        array is not None and array.ndim != 1 for array in (id_array, starts, factors)
+    ):
         raise InvalidArgument("with offsets, ids, offsets and weights must each have one dimension")
     batch = (id_array.reshape(-1), starts, pooling, None if factors is None else factors.reshape(-1))
     return batch, (id_array if starts is None else starts).shape
@@ -99,7 +101,9 @@ class Table:
         if on_gpu and on_gpu.update(self._handle, gradients, learning_rate, step):
             return
         batch, shape = _batch(ids, offsets, pooling, weights)
-        self._handle.update(batch, _arrays.rows("gradients", gradients, shape, self.dimension), learning_rate, step)
+        self._handle.update(
+            batch, _arrays.rows("gradients", gradients, shape, self.dimension), learning_rate, step
+        )
 
     def put(self, ids: Array, values: Array) -> None:
         """Sets rows, and starts their optimiser state afresh. The last repeat of an id wins."""
@@ -177,4 +181,6 @@ def connect(
     """
     ca = ca or os.environ.get("EMBANK_CA")
     certificates = Path(ca).read_bytes() if ca else None
-    return Table(Handle.connect(url, name, token or os.environ.get("EMBANK_TOKEN"), certificates, patience, direct))
+    return Table(
+        Handle.connect(url, name, token or os.environ.get("EMBANK_TOKEN"), certificates, patience, direct)
+    )

@@ -96,6 +96,7 @@ impl Backend {
             let config = TableConfig {
                 table,
                 data_dir,
+                created_marker: None,
                 placement: Placement::All,
                 workers: Arc::new(Workers::new(threads)?),
             };

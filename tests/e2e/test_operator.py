@@ -100,3 +100,13 @@ def test_a_recreated_table_neither_adopts_nor_deletes_retained_volumes():
     assert (len(retained), len(claims())) == (1, 2)
     table.delete()
     eventually("only the retained claim to be left", lambda: claims() == retained)
+
+
+def test_a_shard_that_lost_its_volume_does_not_start_empty():
+    table = Table("unlucky").apply().wait_until_ready()
+    assert table.request("/put", {"ids": [1], "values": [[1, 2, 3, 4]]})[0] == 200
+    eventually("the marker", lambda: "created" in get("configmap", "unlucky-manifest")["data"])
+    kubectl("delete", "pvc", "--selector=embank.dev/table=unlucky", "--wait=false")
+    kubectl("delete", "pod", "unlucky-0")
+    assert "has lost its data" in table.wait_for_reason("ShardFailed")
+    table.delete()

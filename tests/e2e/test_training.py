@@ -7,10 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import bucket
-import embank
 import numpy as np
 import pytest
 from cluster import NAMESPACE, Table, eventually, get, kubectl
+
+import embank
 from recommender import DIMENSION, LEARNING_RATE, ReferenceTable, load_ratings, train
 
 SPEC = {

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! <data>/<table>/shard-<i>.lock
+//! <data>/<table>/shard-<i>.created   tells a folder that was lost from one that never was
 //! <data>/<table>/shard-<i>/
 //!     state.json          the stamp, the epoch and the base's number; replacing it commits a cut
 //!     base-<n>/           the snapshot made by cut n
@@ -113,6 +114,17 @@ impl Folder {
             return Err(Code::InvalidConfig
                 .error(format!("{path} holds data with {field} {stored}, but the table has {wanted}")));
         }
+        if state.is_none() {
+            for marker in [&created_marker(&path)].into_iter().chain(&config.created_marker) {
+                ensure!(
+                    !marker.exists(),
+                    Corrupt,
+                    "shard {shard} has lost its data: {} is gone, though {} shows that it was created; restore a checkpoint into a new table",
+                    path.display(),
+                    marker.display()
+                );
+            }
+        }
         let folder = Self { path, stamp, state: Mutex::new(state), lock };
         durable::remove(&folder.downloads())?;
         Ok(folder)
@@ -169,8 +181,11 @@ impl Folder {
         others.try_for_each(|(_, path)| durable::remove(&path))
     }
 
-    /// Removes what a crash left half made or half removed.
+    /// Finishes or removes what a crash left half done.
     pub(crate) fn tidy(&self) -> Result<()> {
+        if !created_marker(&self.path).exists() {
+            durable::write(&created_marker(&self.path), b"")?;
+        }
         for (name, path) in durable::list(&checkpoints_in(&self.path))? {
             if name.ends_with(".new") || name.ends_with(".old") {
                 durable::remove(&path)?;
@@ -197,6 +212,10 @@ impl Folder {
     pub(crate) fn remove_checkpoint(&self, id: &CheckpointId) -> Result<()> {
         snapshot::unlink(&self.checkpoint(id))
     }
+}
+
+fn created_marker(shard: &Path) -> PathBuf {
+    shard.with_added_extension("created")
 }
 
 fn base_in(shard: &Path, number: u64) -> PathBuf {

@@ -60,21 +60,10 @@ impl Host {
         let part_rows = self.workers.part_rows(ids.len(), width);
         let parts = ids.chunks(part_rows).zip(out.chunks_mut(part_rows * width)).enumerate();
         let missed = self.workers.compute.map(parts, |(part, (ids, out))| {
-            let mut missed = Vec::new();
-            with_simd!(|_simd| tiers.memory.read(
-                ids,
-                #[inline(always)]
-                |position, row| {
-                    let Some((weights, state)) = row else { return missed.push(part * part_rows + position) };
-                    let (out_weights, out_state) =
-                        out[position * width..][..width].split_at_mut(weights.len());
-                    out_weights.copy_from_slice(weights);
-                    if !out_state.is_empty() {
-                        out_state.copy_from_slice(state);
-                    }
-                },
-            ));
-            missed
+            let mut reader = tiers.memory.read(ids);
+            reader.copy(width, out);
+            reader.missed.iter_mut().for_each(|position| *position += part * part_rows);
+            reader.missed
         });
         let mut missed = missed.concat();
         self.count(ids.len(), missed.len());
@@ -135,28 +124,21 @@ impl Host {
         let parts = out.chunks_mut(part_bags * dimension).zip(chunk.step_by(part_bags));
         let tiers = self.tiers.read();
         let unfinished = self.workers.compute.map(parts, |(out, first)| {
-            out.fill(0.0);
-            let part = positions(first..first + out.len() / dimension);
-            let mut unfinished = Vec::new();
-            let (mut bag, mut bag_end) = (first, bags.range(first, ids.len()).end);
-            with_simd!(|simd| tiers.memory.read(
-                &ids[part.clone()],
-                #[inline(always)]
-                |position, row| {
-                    let position = part.start + position;
-                    while position >= bag_end {
-                        bag += 1;
-                        bag_end = bags.range(bag, ids.len()).end;
-                    }
-                    if let Some((weights, _)) = row {
-                        let sum = &mut out[(bag - first) * dimension..][..dimension];
-                        add_scaled(simd, sum, bags.weight(position), weights);
-                    } else if unfinished.last() != Some(&bag) {
-                        unfinished.push(bag);
-                    }
-                },
-            ));
-            unfinished
+            let part = first..first + out.len() / dimension;
+            let span = positions(part.clone());
+            let reader = tiers.memory.read(&ids[span.clone()]);
+            let within = |bag| {
+                bags.range(bag, ids.len()).start - span.start..bags.range(bag, ids.len()).end - span.start
+            };
+            reader.sum(
+                part.clone().map(within),
+                bags.weights.as_ref().map(|weights| &weights[span.clone()]),
+                out,
+            );
+            let mut missed = reader.missed.into_iter().peekable();
+            let mut has_miss =
+                |&bag: &usize| std::iter::from_fn(|| missed.next_if(|&at| at < within(bag).end)).count() > 0;
+            part.filter(&mut has_miss).collect::<Vec<_>>()
         });
         let unfinished = unfinished.concat();
         // The ids of unfinished bags are counted when they are read again.

@@ -134,10 +134,13 @@ impl Journal {
         let mut failure = self.sync_failure.lock();
         if failure.is_none() && !done() {
             let tail = self.tail.lock();
-            let (file, number, end) = (tail.file.clone(), tail.number, tail.end);
+            let (file, number, start, end) = (tail.file.clone(), tail.number, tail.start, tail.end);
             drop(tail);
             match file.sync_data() {
-                Ok(()) => self.synced.store(end, Ordering::Release),
+                Ok(()) => {
+                    let before = self.synced.swap(end, Ordering::AcqRel);
+                    drop_cached_pages(&file, before.saturating_sub(start)..end - start);
+                }
                 failed => *failure = at(&log_path(&self.folder, number), failed).err(),
             }
         }
@@ -201,6 +204,25 @@ fn start_writeback(file: &File, offset: u64, bytes: u64) {
         // SAFETY: the descriptor is open, and the call touches none of our memory.
         unsafe {
             libc::sync_file_range(file.as_raw_fd(), offset as i64, bytes as i64, libc::SYNC_FILE_RANGE_WRITE)
+        };
+    }
+}
+
+/// Only recovery reads the journal. Its pages would count against a container's memory, and reusing
+/// them is quicker than taking new ones.
+#[allow(unsafe_code)]
+fn drop_cached_pages(file: &File, synced: std::ops::Range<u64>) {
+    const STEP: u64 = 4 << 20;
+    let (start, end) = (synced.start / STEP * STEP, synced.end / STEP * STEP);
+    if start < end {
+        // SAFETY: as above.
+        unsafe {
+            libc::posix_fadvise(
+                file.as_raw_fd(),
+                start as i64,
+                (end - start) as i64,
+                libc::POSIX_FADV_DONTNEED,
+            )
         };
     }
 }

@@ -8,7 +8,7 @@ use embank_api::Result;
 use embank_api::key::{Key, scale};
 use embank_api::spec::Policy;
 
-use super::slab::{Slab, prefetch};
+use super::slab::{Slab, prefetch_line};
 
 const LANES: usize = 5;
 /// At this mean, about one id in thirty lies outside its home bucket.
@@ -17,8 +17,9 @@ pub const BYTES_PER_ROW: f64 = size_of::<Bucket>() as f64 / ROWS_PER_BUCKET;
 
 const OVERFLOW_ONE: u16 = 1 << (2 * LANES);
 const OVERFLOW_STUCK: u16 = !(OVERFLOW_ONE - 1);
-/// How many ids each stage of a scan runs ahead of the next.
-const LEAD: usize = 16;
+/// The ids that are located together, and those whose buckets are prefetched together.
+const BLOCK: usize = 1024;
+const BURST: usize = 16;
 
 #[derive(bytemuck::Zeroable)]
 #[repr(C, align(64))]
@@ -35,7 +36,7 @@ struct Bucket {
 }
 
 /// Where the index holds an id.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Entry {
     bucket: u32,
     lane: u32,
@@ -43,6 +44,11 @@ pub struct Entry {
 }
 
 impl Entry {
+    #[inline(always)]
+    pub fn is_present(self) -> bool {
+        self.slot != u32::MAX
+    }
+
     #[inline(always)]
     pub fn slot(self) -> usize {
         self.slot as usize
@@ -64,6 +70,8 @@ pub struct Index {
     /// Keys arrive sorted from scans, so a bucket is chosen by a hash that is unrelated to them.
     salt: i64,
     max_heat: u16,
+    /// Until then every row fits, and keeping heat would cost writes for nothing.
+    has_evicted: bool,
     parity: u32,
     /// The next lane that eviction looks at, counted from the first bucket's first lane.
     hand: usize,
@@ -81,6 +89,7 @@ impl Index {
             buckets: Slab::zeroed(count)?,
             salt,
             max_heat: max_heat(policy),
+            has_evicted: false,
             parity: 0,
             hand: 0,
             stride,
@@ -107,55 +116,77 @@ impl Index {
 
     #[inline(always)]
     pub fn prefetch(&self, id: i64) {
-        prefetch(&self.buckets[self.home(id)], 1);
+        prefetch_line(&self.buckets[self.home(id)]);
     }
 
     pub fn find(&self, id: i64) -> Option<Entry> {
-        self.find_from(self.home(id), id)
-    }
-
-    #[inline(always)]
-    fn find_from(&self, home: usize, id: i64) -> Option<Entry> {
+        let home = self.home(id);
         let mut at = home;
         loop {
-            let bucket = &self.buckets[at];
-            let mut matches = 0_u32;
-            for lane in 0..LANES {
-                matches |= u32::from((bucket.ids[lane] == id) & (bucket.slots[lane] != 0)) << lane;
+            let entry = self.match_in(at, id);
+            if entry.is_present() {
+                return Some(entry);
             }
-            if matches != 0 {
-                let lane = matches.trailing_zeros();
-                return Some(Entry { bucket: at as u32, lane, slot: bucket.slots[lane as usize] - 1 });
-            }
+            let overflowed = self.buckets[at].heat.load(Relaxed) >= OVERFLOW_ONE;
             at = self.after(at);
-            if bucket.heat.load(Relaxed) < OVERFLOW_ONE || at == home {
+            if !overflowed || at == home {
                 return None;
             }
         }
     }
 
-    /// Looks every id up and counts it as used. `announce` learns of a slot some ids before `visit`
-    /// does, so that the bucket and the row are both in the CPU's cache when they are needed.
     #[inline(always)]
-    pub fn scan(&self, ids: &[i64], announce: impl Fn(usize), mut visit: impl FnMut(usize, Option<Entry>)) {
-        let mut homes = [0; LEAD];
-        let mut entries = [None; LEAD];
-        for turn in 0..ids.len() + 2 * LEAD {
-            let ring = turn % LEAD;
-            if let Some(position) = turn.checked_sub(2 * LEAD) {
-                visit(position, entries[ring]);
-            }
-            if let Some(&id) = ids.get(turn.wrapping_sub(LEAD)) {
-                entries[ring] = self.find_from(homes[ring], id);
-                if let Some(entry) = entries[ring] {
-                    announce(entry.slot());
-                    self.warm(entry);
+    fn match_in(&self, at: usize, id: i64) -> Entry {
+        let bucket = &self.buckets[at];
+        // An empty lane's slot is zero, so it adds nothing even if its old id matches.
+        let mut found = 0;
+        for lane in 0..LANES {
+            let slot = bucket.slots[lane];
+            found |= if (bucket.ids[lane] == id) & (slot != 0) {
+                (lane as u64) << 32 | u64::from(slot)
+            } else {
+                0
+            };
+        }
+        Entry { bucket: at as u32, lane: (found >> 32) as u32, slot: (found as u32).wrapping_sub(1) }
+    }
+
+    /// Looks every id up and counts it as used. `found` gets them a block at a time, with the
+    /// position of the block's first.
+    #[inline(always)]
+    pub fn locate(&self, ids: &[i64], mut found: impl FnMut(usize, &[Entry])) {
+        let buckets = self.buckets.as_ptr();
+        let (mut homes, mut entries, mut displaced) = (Vec::new(), Vec::new(), Vec::new());
+        for (first, ids) in (0..).step_by(BLOCK).zip(ids.chunks(BLOCK)) {
+            homes.clear();
+            homes.extend(ids.iter().map(|&id| self.home(id)));
+            homes.resize(ids.len() + 3 * BURST, 0);
+            entries.resize(ids.len(), Entry { bucket: 0, lane: 0, slot: 0 });
+            let request =
+                |homes: &[usize]| homes.iter().for_each(|&home| prefetch_line(buckets.wrapping_add(home)));
+            request(&homes[..2 * BURST]);
+            for (start, (entries, ids)) in
+                (0..).step_by(BURST).zip(entries.chunks_mut(BURST).zip(ids.chunks(BURST)))
+            {
+                request(&homes[start + 2 * BURST..][..BURST]);
+                for (at, ((entry, &id), &home)) in
+                    entries.iter_mut().zip(ids).zip(&homes[start..]).enumerate()
+                {
+                    *entry = self.match_in(home, id);
+                    if !entry.is_present() {
+                        // Looking further now would stall on a line that nothing asked for.
+                        prefetch_line(buckets.wrapping_add(home + 1));
+                        displaced.push(start + at);
+                    }
                 }
             }
-            if let Some(&id) = ids.get(turn) {
-                homes[ring] = self.home(id);
-                prefetch(&self.buckets[homes[ring]], 1);
+            for at in displaced.drain(..) {
+                entries[at] = self.find(ids[at]).unwrap_or(entries[at]);
             }
+            if self.has_evicted {
+                entries.iter().filter(|entry| entry.is_present()).for_each(|&entry| self.warm(entry));
+            }
+            found(first, &entries);
         }
     }
 
@@ -204,12 +235,13 @@ impl Index {
 
     /// The next cold entry of a CLOCK sweep, which cools what it passes. The index isn't empty.
     pub fn choose_victim(&mut self) -> Entry {
+        self.has_evicted = true;
         loop {
             let (at, lane) = (self.hand / LANES, self.hand % LANES);
             self.hand += 1;
             if lane + 1 == LANES {
                 self.hand = (at + self.stride) % self.buckets.len() * LANES;
-                prefetch(&self.buckets[(at + 8 * self.stride) % self.buckets.len()], 1);
+                prefetch_line(&self.buckets[(at + 8 * self.stride) % self.buckets.len()]);
             }
             let bucket = &mut self.buckets[at];
             let heat = bucket.heat.get_mut();

@@ -2,6 +2,7 @@
 //! IO and takes no lock. Rows that must not be lost leave through a [`Spill`].
 
 mod index;
+mod reader;
 mod slab;
 
 use std::ops::Range;
@@ -11,8 +12,8 @@ use embank_api::{Result, ensure};
 
 pub use index::{Dirt, max_heat};
 use index::{Entry, Index};
-pub use slab::Slab;
-use slab::{SharedRows, prefetch};
+use reader::{LEAD, Reader};
+use slab::{SharedRows, Slab, prefetch_row};
 
 use crate::Workers;
 use crate::config::Shape;
@@ -118,17 +119,29 @@ impl MemoryTier {
         (&self.weights[slot * dimension..][..dimension], &self.state[slot * state_len..][..state_len])
     }
 
-    /// Calls `visit` for each id in turn, with its weights and state if it is here.
-    #[inline(always)]
-    pub fn read(&self, ids: &[i64], mut visit: impl FnMut(usize, Option<(&[f32], &[f32])>)) {
-        let (weights, dimension) = (self.weights.as_ptr(), self.shape.dimension);
-        self.index.scan(
+    pub fn read(&self, ids: &[i64]) -> Reader<'_> {
+        let (mut slots, mut missed) = (Vec::with_capacity(ids.len() + LEAD), Vec::new());
+        with_simd!(|_simd| self.index.locate(
             ids,
             #[inline(always)]
-            |slot| prefetch(weights.wrapping_add(slot * dimension), dimension * size_of::<f32>()),
-            #[inline(always)]
-            |position, entry| visit(position, entry.map(|entry| self.row(entry.slot()))),
-        );
+            |first, entries| {
+                slots.extend(
+                    entries.iter().map(|entry| if entry.is_present() { entry.slot() as u32 } else { 0 }),
+                );
+                missed.extend(
+                    (first..)
+                        .zip(entries)
+                        .filter(|(_, entry)| !entry.is_present())
+                        .map(|(position, _)| position),
+                );
+            }
+        ));
+        slots.resize(ids.len() + LEAD, 0);
+        let dimension = self.shape.dimension;
+        slots[..LEAD]
+            .iter()
+            .for_each(|&slot| prefetch_row(&self.weights[slot as usize * dimension], dimension));
+        Reader { weights: &self.weights, state: &self.state, dimension, slots, missed }
     }
 
     /// Changes in place those of `ids[range]` that are here, and gives the positions of the others.
@@ -151,24 +164,32 @@ impl MemoryTier {
         let results = workers.compute.map(parts, |(part, start)| {
             let (mut missed, mut marked_ids, mut marked_rows) = (Vec::new(), Vec::new(), Vec::new());
             let mut scratch = vec![0.0; shape.dimension];
-            with_simd!(|simd| index.scan(
+            let prefetch = |entry: &Entry| {
+                let slot = if entry.is_present() { entry.slot() } else { 0 };
+                weights.prefetch(slot);
+                state.prefetch(slot);
+            };
+            with_simd!(|simd| index.locate(
                 part,
                 #[inline(always)]
-                |slot| {
-                    weights.prefetch(slot);
-                    state.prefetch(slot);
-                },
-                #[inline(always)]
-                |position, entry| {
-                    let Some(entry) = entry else { return missed.push(start + position) };
-                    // SAFETY: distinct ids have distinct slots, and each id is in one part.
-                    let (weights, state) = unsafe { (weights.row(entry.slot()), state.row(entry.slot())) };
-                    if index.swap_dirt(entry, Dirt::Dirty) == Dirt::Marked {
-                        marked_ids.push(part[position]);
-                        marked_rows.extend_from_slice(weights);
-                        marked_rows.extend_from_slice(state);
+                |first, entries| {
+                    entries.iter().take(LEAD).for_each(prefetch);
+                    for (at, &entry) in entries.iter().enumerate() {
+                        entries.get(at + LEAD).map(prefetch);
+                        if !entry.is_present() {
+                            missed.push(start + first + at);
+                            continue;
+                        }
+                        // SAFETY: distinct ids have distinct slots, and each id is in one part.
+                        let (weights, state) =
+                            unsafe { (weights.row(entry.slot()), state.row(entry.slot())) };
+                        if index.swap_dirt(entry, Dirt::Dirty) == Dirt::Marked {
+                            marked_ids.push(part[first + at]);
+                            marked_rows.extend_from_slice(weights);
+                            marked_rows.extend_from_slice(state);
+                        }
+                        change.apply(simd, start + first + at, weights, state, &mut scratch);
                     }
-                    change.apply(simd, start + position, weights, state, &mut scratch);
                 },
             ));
             (missed, marked_ids, marked_rows)
@@ -251,8 +272,8 @@ impl MemoryTier {
         for (at, &entry) in marked.iter().enumerate() {
             if let Some(ahead) = marked.get(at + 8) {
                 let (weights, state) = self.row(ahead.slot());
-                prefetch(weights.as_ptr(), size_of_val(weights));
-                prefetch(state.as_ptr(), size_of_val(state));
+                prefetch_row(weights.as_ptr(), weights.len());
+                prefetch_row(state.as_ptr(), state.len());
             }
             self.index.swap_dirt(entry, Dirt::Clean);
             self.spill(entry, Dirt::Marked, spill);

@@ -9,7 +9,7 @@ use embank_api::{Code, Context, Result};
 use memmap2::{Advice, MmapMut};
 
 const HUGE_PAGE: usize = 2 << 20;
-const CACHE_LINE: usize = 64;
+const LINE_FLOATS: usize = 16;
 
 /// Reserved at once, and backed by RAM as it is touched. Its elements are never dropped.
 pub struct Slab<T> {
@@ -51,20 +51,31 @@ impl<T> DerefMut for Slab<T> {
     }
 }
 
-/// Starts loading the first cache lines of `bytes` at `start`. The hardware follows longer rows.
+/// Starts loading the cache line at `address`.
 #[inline(always)]
-pub fn prefetch<T>(start: *const T, bytes: usize) {
-    let first = start.addr() & !(CACHE_LINE - 1);
-    let mut line = first;
-    while line < start.addr() + bytes.min(8 * CACHE_LINE) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch is a hint, and never faults whatever the address.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(
-                start.with_addr(line).cast(),
-            );
+pub fn prefetch_line<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint, and never faults whatever the address.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Starts loading the first cache lines of a row. The hardware follows a longer one by itself.
+#[inline(always)]
+pub fn prefetch_row(start: *const f32, len: usize) {
+    // An instruction for each line. One in a loop looks like a stream to the CPU, which then wastes
+    // bandwidth on the lines after the row.
+    if let Some(last) = len.checked_sub(1) {
+        let line = |number: usize| prefetch_line(start.wrapping_add(last.min(number * LINE_FLOATS)));
+        line(0);
+        line(1);
+        if len > LINE_FLOATS {
+            line(2);
+            line(3);
         }
-        line += CACHE_LINE;
     }
 }
 
@@ -87,7 +98,7 @@ impl<'a> SharedRows<'a> {
 
     #[inline(always)]
     pub fn prefetch(&self, slot: usize) {
-        prefetch(self.start.wrapping_add(slot * self.width), self.width * size_of::<f32>());
+        prefetch_row(self.start.wrapping_add(slot * self.width), self.width);
     }
 
     /// # Safety

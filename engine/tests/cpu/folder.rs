@@ -49,7 +49,7 @@ fn another_table_is_refused_with_both_values() {
 
 #[test]
 fn a_folder_with_a_part_missing_is_never_an_empty_table() {
-    for part in ["state.json", "journal/1.log", "journal/1.keys", "base-1"] {
+    for part in ["state.json", "journal/1.log", "journal/1.keys", "base-1", ""] {
         let fixture = Fixture::new(json!({"dimension": 1}));
         fixture.open().put(&[1], &[1.0]);
         embank_engine::durable::remove(&fixture.path(part)).unwrap();

@@ -109,8 +109,14 @@ pub fn connect(store: &spec::ObjectStore, purpose: Purpose) -> Result<(Arc<dyn O
         settings.push((if scheme == "gs" { "base_url" } else { "endpoint" }.into(), endpoint.clone()));
     }
     settings.extend(store.region.clone().map(|region| ("region".into(), region)));
-    let client =
-        ClientOptions::new().with_allow_http(store.allow_http).with_timeout(Duration::from_secs(120));
+    // Loading the system's certificates fails where there are none, even if no call needs them.
+    let is_plain = scheme == "s3"
+        && !store.ambient_credentials
+        && store.endpoint.as_ref().is_some_and(|url| url.starts_with("http://"));
+    let client = ClientOptions::new()
+        .with_allow_http(store.allow_http)
+        .with_no_system_certificates(is_plain)
+        .with_timeout(Duration::from_secs(120));
     let retry =
         RetryConfig { max_retries: 8, retry_timeout: Duration::from_secs(60), ..RetryConfig::default() };
 

@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::header;
+use axum::http::{HeaderValue, header};
 use axum::response::{IntoResponse, Response};
-use embank_api::request::WriteKind;
+use bytes::Bytes;
+use embank_api::request::{Lookup, Missing, WriteKind};
 use embank_api::wire::{JSON, MAX_BODY_BYTES, Message, SAFETENSORS, json, tensors};
 use embank_api::{Code, Result, ensure};
-use embank_client::route;
+use embank_client::route::{self, Destination};
+use futures::{StreamExt, stream};
 use tokio::task::block_in_place;
 
 use super::budget::Counted;
@@ -17,6 +19,7 @@ use super::{App, Reply, Target};
 
 /// JSON beyond this takes long enough to hold up the other requests of a thread.
 const LARGE_JSON_BYTES: usize = 64 << 10;
+const PIECE_BYTES: usize = 512 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Format {
@@ -83,15 +86,30 @@ pub(super) async fn lookup(State(app): State<Arc<App>>, target: Target, request:
     let payload = Payload::read(&app, request).await?;
     let lookup = payload.decode()?.into_lookup()?;
     let (rows, dimension) = (lookup.result_rows(), target.table.dimension());
-    // The header and the numbers share one buffer, which goes to the socket as it is.
     let head = tensors::values_header(rows, dimension);
     let bytes = head.len() + rows * dimension * size_of::<f32>();
     check_reply_fits(bytes)?;
+    let (places, epoch_header) = (target.table.places(target.shard)?, target.epoch_header());
+
+    // Once a reply has begun its status can't change, so only a lookup that can't be refused streams.
+    let streams =
+        payload.format == Format::Safetensors && lookup.bags.is_none() && lookup.missing != Missing::Error;
+    if streams && bytes > 2 * PIECE_BYTES && matches!(places, [only] if !only.is_remote()) {
+        let whole =
+            app.budget.count(size_of_val(&lookup.ids[..]) + 2 * PIECE_BYTES, || lookup.ids.to_vec())?;
+        let body = stream_rows(target, whole, lookup.missing, head).await?;
+        let headers = [
+            (header::CONTENT_TYPE, HeaderValue::from_static(SAFETENSORS)),
+            (header::CONTENT_LENGTH, bytes.into()),
+        ];
+        return Ok((epoch_header, headers, body).into_response());
+    }
+
+    // The header and the numbers share one buffer, which goes to the socket as it is.
     let mut reply = app.budget.count(bytes, || vec![0.0_f32; bytes / size_of::<f32>()])?;
     let (reply_head, values) = reply.contents.split_at_mut(head.len() / size_of::<f32>());
     bytemuck::cast_slice_mut(reply_head).copy_from_slice(&head);
-    route::lookup(target.table.places(target.shard)?, dimension, &lookup, target.seen_epoch, values).await?;
-
+    route::lookup(places, dimension, &lookup, target.seen_epoch, values).await?;
     let (content_type, body): (_, Body) = match payload.format {
         Format::Safetensors => (SAFETENSORS, reply.into()),
         Format::Json => {
@@ -101,7 +119,48 @@ pub(super) async fn lookup(State(app): State<Arc<App>>, target: Target, request:
             (JSON, text.into())
         }
     };
-    Ok((target.epoch_header(), [(header::CONTENT_TYPE, content_type)], body).into_response())
+    Ok((epoch_header, [(header::CONTENT_TYPE, content_type)], body).into_response())
+}
+
+/// Looks up a piece at a time, so that the client reads one while the next is made, and each goes
+/// to the socket from the CPU's cache. A failure after the first piece breaks the connection.
+async fn stream_rows(
+    target: Target,
+    ids: Counted<Vec<i64>>,
+    missing: Missing,
+    head: Vec<u8>,
+) -> Result<Body> {
+    let (dimension, count) = (target.table.dimension(), ids.contents.len());
+    let piece_rows = PIECE_BYTES / (dimension * size_of::<f32>());
+    let shared = Arc::new((target, ids));
+    let mut pieces = stream::iter((0..count).step_by(piece_rows)).then(move |start| {
+        let shared = shared.clone();
+        Box::pin(async move {
+            let (target, ids) = &*shared;
+            let lookup =
+                Lookup { missing, ..Lookup::of(&ids.contents[start..count.min(start + piece_rows)]) };
+            let mut values = vec![0.0; lookup.ids.len() * dimension];
+            route::lookup(
+                target.table.places(target.shard)?,
+                dimension,
+                &lookup,
+                target.seen_epoch,
+                &mut values,
+            )
+            .await?;
+            Ok::<_, embank_api::Error>(Bytes::from_owner(Floats(values)))
+        })
+    });
+    let first = pieces.next().await.transpose()?.unwrap_or_default();
+    Ok(Body::from_stream(stream::iter([Ok(head.into()), Ok(first)]).chain(pieces)))
+}
+
+struct Floats(Vec<f32>);
+
+impl AsRef<[u8]> for Floats {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
 }
 
 pub(super) async fn write(

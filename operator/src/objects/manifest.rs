@@ -9,6 +9,8 @@ pub const FILE_NAME: &str = "table.yaml";
 
 /// Left out of the manifest, so that editing them restarts no node without need.
 const KUBERNETES_ONLY: [&str; 3] = ["deletionPolicy", "pod", "storage"];
+/// A record outside the volumes that they had data.
+pub const CREATED_MARKER: &str = "created";
 
 /// Holds the manifest that the nodes serve.
 pub fn config_map(table: &Table) -> Result<ConfigMap> {
@@ -18,9 +20,10 @@ pub fn config_map(table: &Table) -> Result<ConfigMap> {
     }
     let metadata = json!({"name": table.identity.name, "namespace": table.identity.namespace});
     let manifest = json!({"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec});
+    let marker = table.created.then(|| (CREATED_MARKER.into(), String::new()));
     Ok(ConfigMap {
         metadata: table.child(table.manifest_name()),
-        data: Some([(FILE_NAME.into(), to_yaml(&manifest)?)].into()),
+        data: Some([(FILE_NAME.into(), to_yaml(&manifest)?)].into_iter().chain(marker).collect()),
         ..Default::default()
     })
 }

@@ -16,7 +16,8 @@ use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 
 /// Sums up what a node reads only when it starts. As a pod annotation, it makes a change roll the pods.
 pub fn fingerprint(manifest: &ConfigMap, secrets: [&Secret; 2]) -> String {
-    let contents = serde_json::json!([manifest.data, secrets.map(|secret| &secret.data)]);
+    let manifest = manifest.data.as_ref().and_then(|files| files.get(manifest::FILE_NAME));
+    let contents = serde_json::json!([manifest, secrets.map(|secret| &secret.data)]);
     blake3::hash(contents.to_string().as_bytes()).to_hex()[..16].into()
 }
 

@@ -125,6 +125,7 @@ fn arguments(table: &Table) -> Vec<String> {
         "-f".into(),
         format!("{MANIFEST_DIR}/{}", manifest::FILE_NAME),
         format!("--data-dir={DATA_DIR}/{uid}"),
+        format!("--created-marker={MANIFEST_DIR}/{}", manifest::CREATED_MARKER),
         format!("--listen=0.0.0.0:{DEFAULT_PORT}"),
         format!("--uid={uid}"),
         "--shard=$(POD_INDEX)".into(),

@@ -1,0 +1,148 @@
+//! Properties of the id hash, the codecs and the manifest reader. The seed is fixed.
+
+use embank_api::key::{Key, shard_range};
+use embank_api::manifest;
+use embank_api::request::{Bags, Pooling, Update, Write, WriteKind};
+use embank_api::spec::ByteSize;
+use embank_api::split::Distinct;
+use embank_api::wire::{Message, json, tensors};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+fn updates() -> impl Strategy<Value = Write<'static>> {
+    let finite = || prop::num::f32::NORMAL | prop::num::f32::SUBNORMAL | prop::num::f32::ZERO;
+    let rate = prop::option::of(prop::num::f32::NORMAL | prop::num::f32::POSITIVE);
+    (vec((any::<i64>(), finite()), 0..20), [finite(), finite()], rate, any::<Option<u64>>()).prop_map(
+        |(terms, gradient, learning_rate, step)| {
+            let (ids, weights): (Vec<_>, Vec<_>) = terms.into_iter().unzip();
+            let bags =
+                Some(Bags { offsets: vec![0].into(), pooling: Pooling::Mean, weights: Some(weights.into()) });
+            Write::Update(Update {
+                ids: ids.into(),
+                gradients: gradient.to_vec().into(),
+                bags,
+                learning_rate,
+                step,
+            })
+        },
+    )
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_key_gives_its_id_back(id: i64) {
+        prop_assert_eq!(Key::of(id).id(), id);
+    }
+
+    #[test]
+    fn shards_tile_the_keys(shards in 1..=1024_u32) {
+        let mut next = 0_u64;
+        for shard in 0..shards {
+            let range = shard_range(shard, shards);
+            prop_assert_eq!((range.start().0, range.start().shard(shards), range.end().shard(shards)), (next, shard, shard));
+            next = range.end().0.wrapping_add(1);
+        }
+        prop_assert_eq!(next, 0);
+    }
+
+    #[test]
+    fn distinct_ids_rebuild_their_batch(batch in vec(-9..9_i64, 0..50)) {
+        let Distinct { ids, index_of } = Distinct::of(&batch);
+        prop_assert_eq!(ids.len(), std::collections::HashSet::<&i64>::from_iter(&batch).len());
+        prop_assert_eq!(Vec::from_iter(index_of.iter().map(|&index| ids[index as usize])), batch);
+    }
+
+    #[test]
+    fn safetensors_round_trips_at_any_alignment(write in updates(), shift in 0..8_usize) {
+        let body = [vec![0; shift], tensors::encode(&Message::of_write(&write, 2), 2).to_vec()].concat();
+        prop_assert_eq!(tensors::decode(&body[shift..])?.into_write(WriteKind::Update, 2)?, write);
+    }
+
+    #[test]
+    fn a_damaged_body_is_refused_or_well_formed(write in updates(), at: prop::sample::Index, byte: u8) {
+        let mut body = tensors::encode(&Message::of_write(&write, 2), 2).to_vec();
+        *at.get_mut(&mut body) = byte;
+        let decoded = tensors::decode(&body).and_then(|message| message.into_write(WriteKind::Update, 2));
+        match decoded.and_then(|write| write.validate(2).map(|()| write)) {
+            Ok(decoded) => prop_assert_eq!(decoded.ids().len(), write.ids().len()),
+            Err(error) => prop_assert_eq!(error.code.http_status(), 400),
+        }
+    }
+
+    #[test]
+    fn json_keeps_every_bit_of_a_row(bits in vec(any::<u32>(), 0..30)) {
+        let values = Vec::from_iter(bits.into_iter().map(f32::from_bits).filter(|value| value.is_finite()));
+        let decoded = json::decode(&json::encode_values(&values, 1)?)?.values.unwrap();
+        prop_assert_eq!(bytemuck::cast_slice::<_, u32>(&decoded.numbers), bytemuck::cast_slice::<_, u32>(&values));
+    }
+
+    #[test]
+    fn a_size_reads_back(bytes in 0..1_u64 << 12, shift in 0..40) {
+        let size = ByteSize(bytes << shift);
+        prop_assert_eq!(size.to_string().parse(), Ok(size));
+    }
+}
+
+#[test]
+fn keys_never_change() {
+    assert_eq!([0, 1, -1].map(|id| Key::of(id).0), [0, 0x5692_161d_100b_05e5, 0xb4d0_55fc_f2cb_bd7b]);
+}
+
+fn table(spec: &str) -> String {
+    format!(
+        "apiVersion: embank.dev/v1alpha1\nkind: EmbeddingTable\nmetadata:\n  name: t\nspec:\n  dimension: 4\n{spec}"
+    )
+}
+
+#[test]
+fn manifests_as_people_save_them_read_the_same() {
+    let plain = table("  caches: {memory: {size: 1536Mi}}\n");
+    let secret = "apiVersion: v1\nkind: Secret\nmetadata: {name: keys}\n";
+    let from_kubectl = plain.replace("  name: t", "  name: t\n  namespace: default\n  uid: 1-2")
+        + "status: {created: true}\n";
+    for variant in [
+        format!("\u{feff}{}", plain.replace('\n', "\r\n")),
+        format!("# tables\n---\n{secret}---\n{plain}---\n"),
+        plain.replace("1536Mi", "1.5Gi"),
+        from_kubectl,
+    ] {
+        assert_eq!(manifest::parse(&variant).unwrap(), manifest::parse(&plain).unwrap(), "{variant}");
+    }
+}
+
+#[test]
+fn a_mistake_is_named() {
+    for (spec, message) in [
+        ("  optimizer: {learnngRate: 1}", "spec.optimizer: unknown field `learnngRate`"),
+        ("  shard: 2", "line 7"),
+        ("  shards: 0", "spec.shards is 0"),
+        ("  caches: {memory: {size: 1GB}}", "\"1GB\" is not a size"),
+        ("  caches: {gpu: {size: 1Gi, rows: 5}}", "size or rows, not both"),
+        ("  initializer: {low: 1, high: 0}", "low (1) is above high (0)"),
+        ("  initializer: {high: .inf}", "finite"),
+        ("  checkpoints: {schedule: '0 0 3 * * *'}", "five cron fields"),
+        ("  checkpoints: {schedule: '0 0 30 2 *'}", "no day that exists"),
+        ("  checkpoints: {timeZone: Mars/Olympus}", "Mars/Olympus"),
+        ("  checkpoints: {objectStore: {url: 's3://b', endpoint: 'http://127.0.0.1'}}", "allowHttp"),
+        ("  restoreFrom: {table: ../t, objectStore: {url: 'file:///b'}}", "spec.restoreFrom: table"),
+        ("  caches: {memory: {size: 1Gi}", "line"),
+    ] {
+        let error = manifest::parse(&table(spec)).unwrap_err().message;
+        assert!(error.contains(message), "{error}");
+    }
+}
+
+#[test]
+fn a_schedule_follows_its_time_zone() {
+    let spec = manifest::parse(&table("  checkpoints: {schedule: '0 3 * * *', timeZone: Europe/Paris}"))
+        .unwrap()
+        .remove(0)
+        .spec;
+    let schedule = spec.checkpoints.parse_schedule().unwrap().unwrap();
+    let next = |time: &str| schedule.next_after(time.parse().unwrap()).unwrap().to_string();
+    assert_eq!(next("2027-01-01T02:00:00.5Z"), "2027-01-02T02:00:00Z");
+    assert_eq!(next("2027-07-01T00:59:59Z"), "2027-07-01T01:00:00Z");
+}

@@ -1,0 +1,150 @@
+"""Nothing acknowledged is lost or applied twice, and no loss is silent."""
+
+import random
+import shutil
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from servers import eventually
+
+import embank
+
+COUNTING = {"initializer": {"type": "constant"}, "optimizer": {"learningRate": 1}}
+IDS = np.arange(40)
+STEP = -np.ones((40, 2), np.float32)
+
+
+class ReplyDropper:
+    """A proxy that, when armed, hangs up instead of passing on the reply to an update."""
+
+    def __init__(self, port):
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.port, self.target = self.listener.getsockname()[1], port
+        self.on_drop = []
+        threading.Thread(target=self.accept, daemon=True).start()
+
+    def accept(self):
+        while True:
+            client, _ = self.listener.accept()
+            try:
+                node = socket.create_connection(("127.0.0.1", self.target))
+            except ConnectionError:
+                client.close()
+                continue
+            updating = threading.Event()
+            for ends in ((client, node), (node, client)):
+                threading.Thread(target=self.pump, args=(*ends, updating), daemon=True).start()
+
+    def pump(self, source, sink, updating):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                if data.startswith(b"POST /v1/tables/t/update"):
+                    updating.set()
+                elif data.startswith(b"HTTP/1.1 200") and updating.is_set() and self.on_drop:
+                    self.on_drop.pop()()
+                    break
+                sink.sendall(data)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_an_update_whose_reply_is_lost_applies_once(cluster, direct):
+    proxies = []
+
+    def detour(ports):
+        proxies.append(ReplyDropper(ports[1]))
+        return [ports[0], proxies[0].port]
+
+    first, second = cluster(2, detour, **COUNTING)
+    table = first.connect(direct=direct)
+    accidents = [lambda: None, lambda: second.kill().start(), lambda: second.stop().start()]
+    for count, accident in enumerate(accidents, start=1):
+        proxies[0].on_drop.append(accident)
+        table.update(IDS, STEP)
+        assert not proxies[0].on_drop
+        np.testing.assert_array_equal(table.lookup(IDS), -count * STEP)
+
+
+def test_two_clients_lose_no_step(cluster):
+    nodes = cluster(2, **COUNTING)
+
+    def count(table):
+        for _ in range(1000):
+            table.update([7], [[-0.25, 0.5]])
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(count, [nodes[0].connect(), nodes[1].connect(direct=False)]))
+    assert nodes[0].connect().lookup([7]).tolist() == [[500, -1000]]
+
+
+def test_writers_ride_out_kills_and_checkpoints(cluster):
+    nodes = cluster(2, caches={"memory": {"rows": 5}}, **COUNTING)
+    finished, chance = threading.Event(), random.Random(0)
+
+    def write(seed):
+        table, counts, generator = nodes[seed % 2].connect(), np.zeros(len(IDS)), np.random.default_rng(seed)
+        while not finished.is_set():
+            ids = generator.choice(IDS, len(IDS))
+            table.update(ids, STEP)
+            counts += np.bincount(ids, minlength=len(IDS))
+        return counts
+
+    table = nodes[0].connect()
+    with ThreadPoolExecutor() as pool:
+        writers = [pool.submit(write, seed) for seed in range(3)]
+        try:
+            for _ in range(12):
+                eventually(lambda before=table.lookup(IDS).sum(): table.lookup(IDS).sum() > before + 800)
+                table.checkpoint(wait=chance.random() < 0.5)
+                chance.choice(nodes).kill().start()
+        finally:
+            finished.set()
+        counts = sum(writer.result() for writer in writers)
+    np.testing.assert_array_equal(table.lookup(IDS)[:, 0], counts)
+
+
+def test_without_a_journal_a_stop_keeps_everything_and_a_crash_is_announced(cluster):
+    first, second = cluster(2, durability="checkpoint", **COUNTING)
+    table = first.connect()
+    table.update(IDS, STEP)
+    second.stop().start()
+    np.testing.assert_array_equal(table.lookup(IDS), -STEP)
+
+    saved = table.checkpoint()
+    old = {"Embank_Epoch": first.post("lookup", {"ids": [1]}).headers["Embank-Epoch"]}
+    table.update(IDS, STEP)
+    second.kill().start().wait_until_ready()
+    # Even a request that no id of the crashed shard is in.
+    eventually(lambda: first.post("lookup", {"ids": []}, **old).status == 409)
+    for call in (lambda: table.lookup(IDS), lambda: table.update(IDS, STEP), table.checkpoint):
+        with pytest.raises(embank.RolledBack, match=saved.id):
+            call()
+    assert set(first.connect().lookup(IDS).flat) == {1, 2}
+    new = {"Embank_Epoch": first.post("lookup", {"ids": []}).headers["Embank-Epoch"]}
+    assert second.post("lookup", {"ids": IDS.tolist()}, **new).status == 200
+
+
+def test_a_shard_whose_data_is_gone_does_not_start(start, manifest, tmp_path):
+    marker = tmp_path / "created"
+    node = start("-f", manifest(shards=2), "--created-marker", marker).wait_until_ready().stop()
+    marker.touch()
+    for lost in ("data-0/t/shard-1", "data-0"):
+        shutil.rmtree(tmp_path / lost)
+        assert node.start().process.wait(60) == 1
+        assert "has lost its data" in node.log.read_text()
+
+
+def test_an_absent_shard_is_a_retryable_error(cluster):
+    first, second = cluster(2)
+    table = first.connect(patience=0.2)
+    second.kill()
+    assert first.post("lookup", {"ids": IDS.tolist()}).problem == (503, "Unavailable")
+    assert first.post("checkpoints").problem == (503, "Unavailable")
+    with pytest.raises(embank.Unavailable, match=second.url):
+        table.lookup(IDS)
+    assert table.checkpoints() == []
