@@ -57,8 +57,8 @@ test-gpu: gpu-site
 	PYTHONPATH=$(GPU_SITE) tests/gpu/run "$$($(CARGO_TEST) --test gpu --no-run 2>&1 | tee /dev/stderr | \
 	  sed -n 's/.*Executable.*(\(.*\))/\1/p')"
 
-bench-gpu: gpu-site
-	PYTHONPATH=$(GPU_SITE) $(GPU_PYTHON) benches/gpu.py
+bench-gpu: embank gpu-site
+	PYTHONPATH=$(GPU_SITE) $(GPU_PYTHON) benches/gpu.py --embank $(EMBANK_BIN_DIR)/embank
 
 lint: generated helm
 	cargo fmt --all --check

@@ -1,19 +1,30 @@
 """The GPU tier beside PyTorch's dense tables, in one run. docs/gpu.md describes the method."""
 
 import argparse
+import os
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import embank
-from common import BAG, DISTRIBUTIONS, ZIPF_EXPONENT, report, report_header, verdict, write_manifest
+from common import (
+    BAG,
+    DISTRIBUTIONS,
+    ZIPF_EXPONENT,
+    free_port,
+    report,
+    report_header,
+    running,
+    verdict,
+    write_manifest,
+)
 
 ROWS, BATCH = 1 << 25, 1 << 20
 LEARNING_RATE = 0.01
@@ -48,21 +59,16 @@ class Workload:
         ranks = torch.searchsorted(self.cumulative, torch.rand(batch, dtype=torch.float64, device="cuda"))
         return self.by_popularity[ranks.clamp(max=ROWS - 1)]
 
-    @contextmanager
-    def table(self, gpu_cache: dict[str, Any]) -> Iterator[embank.Table]:
+    def table(self, folder: Path, gpu_cache: dict[str, Any]) -> embank.Table:
         """A table with the dense rows, and room for all of them in host memory."""
-        with tempfile.TemporaryDirectory(dir="/var/tmp", prefix="embank-bench-") as folder:
-            manifest = write_manifest(
-                Path(folder),
-                dimension=self.dimension,
-                optimizer={"learningRate": LEARNING_RATE},
-                durability="checkpoint",
-                caches={"gpu": gpu_cache, "memory": {"rows": ROWS}},
-            )
-            with embank.open(manifest, folder, threads=8) as table:
-                for ids, rows in zip(self.ids.split(BATCH), self.dense.split(BATCH), strict=True):
-                    table.put(ids, rows)
-                yield table
+        folder = Path(tempfile.mkdtemp(dir=folder))
+        spec = {"optimizer": {"learningRate": LEARNING_RATE}, "durability": "checkpoint"}
+        caches = {"gpu": gpu_cache, "memory": {"rows": ROWS}}
+        manifest = write_manifest(folder, dimension=self.dimension, caches=caches, **spec)
+        table = embank.open(manifest, folder, threads=8)
+        for ids, rows in zip(self.ids.split(BATCH), self.dense.split(BATCH), strict=True):
+            table.put(ids, rows)
+        return table
 
     def time(self, call: Callable[[Tensor], Tensor], argument: Tensor, busy: bool) -> tuple[float, Tensor]:
         """Microseconds between CUDA events around the call.
@@ -138,39 +144,80 @@ def all_on_gpu(load: Workload, table: embank.Table, batch: int) -> None:
     load.dense.copy_(torch.cat([table.lookup(ids) for ids in load.ids.split(BATCH)]))
 
 
-def mostly_on_host(load: Workload) -> None:
-    with load.table({"size": "2Gi"}) as table:
-        for _ in range(400):
-            table.lookup(load.ids[load.draw("zipf", BATCH)])
-        before = table.status()["caches"]["gpu"]
-        load.measure("G3", "zipf", BATCH, table.lookup, lambda at: load.dense.index_select(0, at))
-        after = table.status()["caches"]["gpu"]
-        misses, hits = (after[name] - before[name] for name in ("misses", "hits"))
-        print(f"G3 fetched {misses / (misses + hits):.1%} of its ids from the host", file=sys.stderr)
+def mostly_on_host(load: Workload, table: embank.Table) -> None:
+    for _ in range(400):
+        table.lookup(load.ids[load.draw("zipf", BATCH)])
+    before = table.status()["caches"]["gpu"]
+    load.measure("G3", "zipf", BATCH, table.lookup, lambda at: load.dense.index_select(0, at))
+    after = table.status()["caches"]["gpu"]
+    misses, hits = (after[name] - before[name] for name in ("misses", "hits"))
+    print(f"G3 fetched {misses / (misses + hits):.1%} of its ids from the host", file=sys.stderr)
+
+
+def served(folder: Path, program: Path) -> None:
+    """Whether a GPU cache helps a client on loopback, with every row cached either way."""
+    rows, random = 1 << 22, np.random.default_rng(0)
+    rates: dict[tuple[str, int], list[str]] = {}
+    for caches in ({}, {"gpu": {"rows": rows}}):
+        data, port = Path(tempfile.mkdtemp(dir=folder)), free_port()
+        manifest = write_manifest(data, dimension=64, caches={**caches, "memory": {"rows": rows}})
+        with running(program, "serve", "-f", manifest, "--data-dir", data, "--listen", f"127.0.0.1:{port}"):
+            table = embank.connect(f"http://127.0.0.1:{port}", "bench")
+            for ids in np.split(np.arange(rows), 64):
+                table.put(ids, np.ones((len(ids), 64), np.float32))
+                table.lookup(ids)
+            table.checkpoint()
+            for batch in (1 << 14, 1 << 18):
+                offsets, still = np.arange(0, batch, BAG), np.zeros((batch // BAG, 64), np.float32)
+                for work in ("lookup", "pooled lookup", "pooled update"):
+                    times = []
+                    for ids in random.integers(rows, size=(21, batch)):
+                        start = time.perf_counter()
+                        if work == "pooled update":
+                            table.update(ids, still, offsets)
+                        else:
+                            found = table.lookup(ids, None if work == "lookup" else offsets)
+                        times.append(time.perf_counter() - start)
+                    assert (found == (1 if work == "lookup" else BAG)).all()
+                    rates.setdefault((work, batch), []).append(
+                        f"{batch / statistics.median(times) / 1e6:.1f}"
+                    )
+    print()
+    report_header("Served over loopback", "Batch", "Without a GPU cache, M ids/s", "With one")
+    for key, both in rates.items():
+        report(*key, *both)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dimensions", type=int, nargs="*", default=[64, 16, 128])
     parser.add_argument("--batches", type=int, nargs="*", default=[BATCH, 65_536, 4096])
+    parser.add_argument("--embank", type=Path, help="the embank program, to time a served table too")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU that PyTorch can use.")
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n")
     times = ("Embank, us (from idle)", "PyTorch, us (from idle)")
     report_header("", "Ids", "Dimension", "Batch", *times, "Ratio", "Must", "Goal", "")
-    for dimension in arguments.dimensions:
-        load = Workload(dimension)
-        if dimension == 64:
-            mostly_on_host(load)
-        started = time.monotonic()
-        with load.table({"rows": ROWS}) as table:
+    tables = []
+    with tempfile.TemporaryDirectory(dir="/var/tmp", prefix="embank-bench-") as folder:
+        for dimension in arguments.dimensions:
+            load = Workload(dimension)
+            if dimension == 64:
+                tables.append(load.table(Path(folder), {"rows": (2 << 30) // (4 * dimension)}))
+                mostly_on_host(load, tables[-1])
+            tables.append(load.table(Path(folder), {"rows": ROWS}))
             for ids in load.ids.split(BATCH):
-                table.lookup(ids)
-            assert table.status()["caches"]["gpu"]["rows"] == ROWS
-            print(f"loaded in {time.monotonic() - started:.0f} s", file=sys.stderr)
+                tables[-1].lookup(ids)
+            assert tables[-1].status()["caches"]["gpu"]["rows"] == ROWS
             for batch in arguments.batches:
-                all_on_gpu(load, table, batch)
+                all_on_gpu(load, tables[-1], batch)
+            del load
+            torch.cuda.empty_cache()
+        if arguments.embank:
+            served(Path(folder), arguments.embank)
+    # Closing the tables would spend minutes writing rows that nobody wants.
+    os._exit(0)
 
 
 if __name__ == "__main__":

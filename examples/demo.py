@@ -48,7 +48,7 @@ class Cluster:
         self.processes = [self.start(shard) for shard in range(SHARDS)]
 
     def start(self, shard: int) -> subprocess.Popen[bytes]:
-        command = [
+        command: list[str | Path] = [
             self.program,
             "serve",
             "-f",

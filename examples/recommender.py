@@ -5,6 +5,7 @@ user's row and the film's.
 """
 
 import csv
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -47,6 +48,8 @@ def load_ratings(path: Path | None) -> Ratings:
                     users.append(int(line["userId"]))
                     films.append(int(line["movieId"]) + FILM)
                     stars.append(float(line["rating"]))
+                    if not math.isfinite(stars[-1]):
+                        raise ValueError("the rating isn't finite")
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(
                 f"{path}, line {reader.line_num}: expected UTF-8 with the comma-separated columns"

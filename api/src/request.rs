@@ -168,6 +168,26 @@ impl Write<'_> {
         }
     }
 
+    /// A copy that borrows nothing.
+    pub fn to_static(&self) -> Write<'static> {
+        let ids = self.ids().to_vec().into();
+        match self {
+            Self::Put { values, .. } => Write::Put { ids, values: values.to_vec().into() },
+            Self::Delete { .. } => Write::Delete { ids },
+            Self::Update(update) => Write::Update(Update {
+                ids,
+                gradients: update.gradients.to_vec().into(),
+                bags: update.bags.as_ref().map(|bags| Bags {
+                    offsets: bags.offsets.to_vec().into(),
+                    pooling: bags.pooling,
+                    weights: bags.weights.as_ref().map(|weights| weights.to_vec().into()),
+                }),
+                learning_rate: update.learning_rate,
+                step: update.step,
+            }),
+        }
+    }
+
     pub fn validate(&self, dimension: usize) -> Result<()> {
         match self {
             Self::Put { ids, values } => validate_rows("values", values, dimension, ids, &None),

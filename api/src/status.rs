@@ -38,7 +38,6 @@ pub struct ShardStatus {
     pub address: Option<String>,
     pub rows: u64,
     pub device: String,
-    pub epoch: Epoch,
     pub caches: BTreeMap<String, CacheStats>,
 }
 
@@ -66,21 +65,36 @@ impl CacheStats {
     }
 }
 
-/// Counts a shard's returns to a checkpoint. A table's epoch is the highest of its shards'.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// Rises whenever a shard is created or goes back to a checkpoint. A table's epoch is the highest
+/// of its shards'.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Epoch {
-    /// 1 at creation. A return takes the time in milliseconds, so that the new number is above
-    /// those of the other shards without asking them.
+    /// At least the time in milliseconds, so that a table made anew is above one that it replaces.
     pub number: u64,
     /// The state that the shard went back to, in words.
     pub since: String,
 }
 
-impl Epoch {
-    pub fn first() -> Self {
-        Self { number: 1, since: "its creation".into() }
-    }
+/// What the shards of a table have learnt of each other. Each keeps it on its disk.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Knowledge {
+    /// The highest epoch of any shard. The next must be above it, whatever the clocks say.
+    pub epoch: Epoch,
+    /// Each shard's birth, once all have met: the epoch number with which it was created. A shard
+    /// with another birth has lost its data.
+    pub births: Vec<u64>,
+}
 
+impl Knowledge {
+    pub fn learn(&mut self, other: &Self) {
+        self.epoch = other.epoch.clone().max(std::mem::take(&mut self.epoch));
+        if self.births.is_empty() {
+            self.births = other.births.clone();
+        }
+    }
+}
+
+impl Epoch {
     pub fn next(&self, since: String, now: jiff::Timestamp) -> Self {
         Self { number: (self.number + 1).max(now.as_millisecond().unsigned_abs()), since }
     }

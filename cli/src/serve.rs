@@ -35,6 +35,7 @@ pub struct Serve {
     #[arg(long, value_name = "URL,...", value_delimiter = ',', requires = "shard")]
     peers: Vec<String>,
     /// Tells these tables from others of the same name, in the data folder and in the bucket.
+    /// Without it, the bucket tells them apart by when they were created.
     #[arg(long, default_value = STANDALONE_UID)]
     uid: String,
     /// A file that exists once the tables have been created. If it does and a shard has no data,

@@ -34,7 +34,7 @@ constexpr u32 PIECE_TERMS = 64;
 // A ref is a slot, or MISSED and the position of the id's leader, or NO_ROW.
 constexpr u32 MISSED = 1u << 31, NO_ROW = ~0u;
 // A slot's dirt. 2 and 3 take turns at meaning dirty and marked, as cuts go by.
-constexpr u8 FREE = 0, CLEAN = 1;
+constexpr u32 FREE = 0, CLEAN = 1;
 constexpr u32 SGD = 0, ADAGRAD = 1, ROWWISE_ADAGRAD = 2;
 
 struct Args {
@@ -42,7 +42,7 @@ struct Args {
   Entry* index;
   float *weights, *state;
   i64* slot_ids;
-  u8* slot_dirt;
+  u32* slot_dirt;  // Two bits a slot, so that all of it fits in the L2 cache.
 
   // Scratch, by position in the batch. The leader of an id is the one position that acts for it.
   u32 *leader_table, *refs, *miss_numbers, *leaders, *ranks, *term_counts, *term_starts;
@@ -51,6 +51,8 @@ struct Args {
   double* long_sums;
   i64* missed_ids;
   Counters* counters;
+  // In host memory: `ticket`, then whether the request is invalid in one bit, then the misses in 31.
+  u64* report;
 
   // Whole rows from the host, and whole rows for it.
   float* staged;
@@ -66,7 +68,9 @@ struct Args {
   // For hand_over: the slots to look at. Null means those from `first_slot` on.
   const u32* slots;
 
-  u64 salt;
+  u64 salt, ticket;
+  // The host has validated the request. Its gradients may be sums, which can overflow.
+  u64 checked;
   u32 index_len, capacity, stage_rows, dimension, state_len;
   // log2 of the threads that share a row.
   u32 lane_bits;
@@ -77,7 +81,7 @@ struct Args {
   u32 first_slot, evict, new_dirt, optimizer;
   float learning_rate, eps;
 };
-static_assert(sizeof(Args) == 320, "keep in step with src/gpu/args.rs");
+static_assert(sizeof(Args) == 344, "keep in step with src/gpu/args.rs");
 
 #define KERNEL(name) extern "C" __global__ void __launch_bounds__(256) name(const Args a)
 // A kernel that moves rows exists twice: for any row, and for rows of whole, aligned float4s.

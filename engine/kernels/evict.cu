@@ -7,7 +7,7 @@
 KERNEL(choose_victims) {
   if (thread_number() >= a.count) return;
   u32 slot = (a.first_slot + thread_number()) % a.capacity;
-  if (a.slot_dirt[slot] != FREE) {
+  if (dirt_of(a, slot) != FREE) {
     Entry& entry = entry_of(a, slot, false);
     if (entry.use & HEAT) {
       entry.use--;
@@ -18,33 +18,31 @@ KERNEL(choose_victims) {
   if (number < a.stage_rows) a.victims[number] = slot;
 }
 
-// Copies rows to the outbox, a group for each of `count` distinct slots. With `evict` it takes the
+// Copies rows to the outbox, a thread for each of `count` distinct slots. With `evict` it takes the
 // dirty and the marked, and frees every slot. Otherwise it takes the marked, which stay as clean
 // rows. What finds the outbox full is left as it was.
 KERNEL(hand_over) {
-  Group group(a);
-  if (group.number >= a.count) return;
-  u32 slot = a.slots ? a.slots[group.number] : a.first_slot + group.number;
-  if (slot & MISSED) return;
-  u32 number = NO_ROW;
-  if (group.lane == 0) {
-    u8 dirt = a.slot_dirt[slot];
-    bool wanted = dirt > CLEAN && (a.evict || dirt != a.dirty);
-    if (wanted) number = atomicAdd(&a.counters->handed, 1u);
+  u32 slot = NO_ROW, number = NO_ROW;
+  if (thread_number() < a.count) slot = a.slots ? a.slots[thread_number()] : a.first_slot + thread_number();
+  if (!(slot & MISSED)) {
+    u32 before = dirt_of(a, slot), dirt = before;
+    if (dirt > CLEAN && (a.evict || dirt != a.dirty)) number = atomicAdd(&a.counters->handed, 1u);
     if (number < a.stage_rows) {
       a.outbox_ids[number] = a.slot_ids[slot];
       a.outbox_dirt[number] = dirt;
-      a.slot_dirt[slot] = CLEAN;
+      dirt = CLEAN;
     }
-    if (a.evict && a.slot_dirt[slot] == CLEAN) {
+    if (a.evict && dirt == CLEAN) {
       erase(a, slot);
-      a.slot_dirt[slot] = FREE;
       atomicAdd(&a.counters->evicted, 1u);
+      dirt = FREE;
     }
+    set_dirt(a, slot, before, dirt);
   }
-  number = group.from_first_lane(number);
-  if (number >= a.stage_rows) return;
-  Row from = cached_row(a, slot), to = whole_row(a, a.outbox, number);
-  group.copy(to.weights, from.weights, a.dimension);
-  group.copy(to.state, from.state, a.state_len);
+  // The whole warp copies each of its rows in turn.
+  for (u32 sending = __ballot_sync(~0u, number < a.stage_rows); sending != 0; sending &= sending - 1) {
+    u32 owner = __ffs(sending) - 1;
+    Row from = cached_row(a, __shfl_sync(~0u, slot, owner));
+    copy_row(a, whole_row(a, a.outbox, __shfl_sync(~0u, number, owner)), from, threadIdx.x % 32, 32);
+  }
 }

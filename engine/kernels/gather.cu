@@ -5,6 +5,7 @@ constexpr u32 GATHER_ROWS = 4;
 
 template <int N>
 __device__ inline void gather(const Args& a) {
+  report_located(a);
   Group group(a);
   u64 first = (u64)group.number * GATHER_ROWS;
   const float* rows[GATHER_ROWS];

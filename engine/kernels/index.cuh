@@ -13,11 +13,13 @@ __device__ inline u64 hash_of(const Args& a, i64 id) {
 
 __device__ inline u32 place_in(u64 hash, u32 length) { return __umul64hi(hash, length); }
 
+__device__ inline u32 home_of(const Args& a, i64 id) { return place_in(hash_of(a, id), a.index_len); }
+
 __device__ inline u32 after(u32 at, u32 length) { return at + 1 == length ? 0 : at + 1; }
 
 // Gives the slot of an id, or NO_ROW, and counts the id as used.
 __device__ inline u32 find(const Args& a, i64 id) {
-  u32 home = place_in(hash_of(a, id), a.index_len), at = home;
+  u32 home = home_of(a, id), at = home;
   do {
     Entry entry = a.index[at];
     if (entry.slot != 0 && entry.id == id) {
@@ -33,7 +35,7 @@ __device__ inline u32 find(const Args& a, i64 id) {
 
 // The entry of a slot in use. With `leaving`, the entries on the way forget that it passed.
 __device__ inline Entry& entry_of(const Args& a, u32 slot, bool leaving) {
-  u32 at = place_in(hash_of(a, a.slot_ids[slot]), a.index_len);
+  u32 at = home_of(a, a.slot_ids[slot]);
   for (; a.index[at].slot != slot + 1; at = after(at, a.index_len)) {
     if (leaving) atomicSub(&a.index[at].use, ONE_PASS);
   }
@@ -46,9 +48,9 @@ __device__ inline void erase(const Args& a, u32 slot) {
   entry.slot = 0;
 }
 
-// The id is absent, and the index is never more than half full.
+// The id is absent, and the index is never more than a third full.
 __device__ inline void insert(const Args& a, i64 id, u32 slot) {
-  u32 at = place_in(hash_of(a, id), a.index_len);
+  u32 at = home_of(a, id);
   for (; atomicCAS(&a.index[at].slot, 0u, slot + 1) != 0; at = after(at, a.index_len)) {
     atomicAdd(&a.index[at].use, ONE_PASS);
   }

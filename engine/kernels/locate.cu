@@ -44,6 +44,9 @@ KERNEL(locate) {
   a.refs[position] = ref;
 }
 
+// For when no other kernel follows. One thread.
+KERNEL(report) { report_located(a); }
+
 __device__ inline Term term_at(const Args& a, u32 position) {
   if (!a.offsets) return {position, 1.0f};
   // The last bag that starts at or before the position.
@@ -59,7 +62,7 @@ __device__ inline Term term_at(const Args& a, u32 position) {
 KERNEL(locate_distinct) {
   u64 position = thread_number();
   check_bags(a, position);
-  u64 gradients = (u64)(a.offsets ? a.bags : a.count) * a.dimension;
+  u64 gradients = a.checked ? 0 : (u64)(a.offsets ? a.bags : a.count) * a.dimension;
   for (u64 at = position; at < gradients; at += (u64)gridDim.x * blockDim.x) {
     if (!isfinite(a.rows[at])) a.counters->invalid = 1;
   }

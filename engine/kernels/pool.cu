@@ -2,10 +2,10 @@
 // staged rows add to it.
 #include "rows.cuh"
 
-constexpr u32 POOL_ROWS = 8;
+constexpr u32 POOL_ROWS = 4;
 
-template <int N>
-__device__ inline void pool(const Args& a) {
+template <int N, bool STAGED>
+__device__ inline void pool_rows(const Args& a) {
   Group group(a);
   if (group.number >= a.bags) return;
   u32 start = bag_start(a, group.number), end = bag_start(a, group.number + 1);
@@ -16,7 +16,7 @@ __device__ inline void pool(const Args& a) {
       Floats<N> values[POOL_ROWS];
       for (u32 i = 0; i < POOL_ROWS; i++) refs[i] = first + i < end ? a.refs[first + i] : NO_ROW;
       for (u32 i = 0; i < POOL_ROWS; i++) {
-        const float* row = row_of(a, refs[i]).weights;
+        const float* row = row_of<STAGED>(a, refs[i]).weights;
         values[i] = row ? floats_at<N>(row + column) : Floats<N>{};
       }
       for (u32 i = 0; i < POOL_ROWS; i++) {
@@ -25,12 +25,18 @@ __device__ inline void pool(const Args& a) {
       }
     }
     Floats<N>& result = floats_at<N>(a.rows + (u64)group.number * a.dimension + column);
-    Floats<N> before = a.window_count ? result : Floats<N>{};
+    Floats<N> before = STAGED ? result : Floats<N>{};
     for (int k = 0; k < N; k++) {
       sum.at[k] = before.at[k] + (a.mean && end > start ? sum.at[k] / (float)(end - start) : sum.at[k]);
     }
     result = sum;
   }
+}
+
+template <int N>
+__device__ inline void pool(const Args& a) {
+  report_located(a);
+  a.window_count ? pool_rows<N, true>(a) : pool_rows<N, false>(a);
 }
 
 ROW_KERNELS(pool)

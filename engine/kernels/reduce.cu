@@ -5,6 +5,7 @@
 // Gives each repeated id its stretch of `terms`, and cuts a long stretch into pieces. A thread for
 // each position. `term_counts` doesn't count the leader's own term.
 KERNEL(reserve_terms) {
+  report_located(a);
   u64 position = thread_number();
   if (position >= a.count || a.term_counts[position] == 0) return;
   u32 count = a.term_counts[position] + 1, start = atomicAdd(&a.counters->terms, count);

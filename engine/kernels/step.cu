@@ -39,7 +39,12 @@ __device__ inline void step(const Args& a) {
     for (int k = 0; k < N; k++) weights.at[k] += rate * gradient.at[k];
     floats_at<N>(row.weights + column) = weights;
   }
-  if (group.lane == 0 && a.window_count == 0) a.slot_dirt[ref] = a.dirty;
 }
 
 ROW_KERNELS(step)
+
+// A thread for each position. Within `step`, the rows going by would push the dirt out of the cache.
+KERNEL(mark_dirty) {
+  u32 slot = thread_number() < a.count && !a.counters->invalid ? a.refs[thread_number()] : NO_ROW;
+  if (!(slot & MISSED)) set_dirt(a, slot, dirt_of(a, slot), a.dirty);
+}

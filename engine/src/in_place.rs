@@ -42,7 +42,7 @@ impl GpuRequest {
 
     fn batch(&self) -> Batch {
         let GpuArrays { ids: (ids, id_count), offsets, pooling, weights, rows, .. } = self.0;
-        Batch { ids, id_count, bags: offsets, mean: pooling == Pooling::Mean, weights, rows }
+        Batch { ids, id_count, bags: offsets, mean: pooling == Pooling::Mean, weights, rows, checked: false }
     }
 }
 

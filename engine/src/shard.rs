@@ -10,7 +10,7 @@ use embank_api::checkpoint::CheckpointId;
 use embank_api::key::Key;
 use embank_api::request::{Lookup, Write};
 use embank_api::spec::Durability;
-use embank_api::status::{Epoch, ShardStatus};
+use embank_api::status::{Epoch, Knowledge, ShardStatus};
 use embank_api::wire::{Message, tensors};
 use embank_api::{Code, Context, Error, Result, ensure};
 use parking_lot::Mutex;
@@ -130,7 +130,8 @@ impl Shard {
                     config.shard,
                     state.base_is
                 );
-                state.epoch = state.epoch.next(state.base_is.clone(), jiff::Timestamp::now());
+                state.knowledge.epoch =
+                    state.knowledge.epoch.next(state.base_is.clone(), jiff::Timestamp::now());
             }
             state.unlogged = spec.durability == Durability::Checkpoint;
         })?;
@@ -146,11 +147,12 @@ impl Shard {
             journal,
             writer: Mutex::new(Writer { retry_keys, closed: false }),
             cutter: Cutter::default(),
-            epoch: folder.state().epoch,
+            epoch: folder.state().knowledge.epoch,
             fault: OnceLock::new(),
             folder,
         };
-        Ok(Self { prefetches, _threads: threads, core: Arc::new(core) })
+        let shard = Self { prefetches, _threads: threads, core: Arc::new(core) };
+        shard.learn(&Knowledge::default()).map(|_| shard)
     }
 
     /// Fills `out`, which has room for exactly [`Lookup::result_rows`] rows.
@@ -241,6 +243,32 @@ impl Shard {
         self.core.cutter.wait_for(&Purpose::Stop)
     }
 
+    /// Tells this shard from any other that had or will have its place.
+    pub fn birth(&self) -> u64 {
+        self.core.folder.state().birth
+    }
+
+    /// Stores what the other shards know, and gives all that this one now does. If they knew an
+    /// earlier shard in its place, it stops serving for good.
+    pub fn learn(&self, told: &Knowledge) -> Result<Knowledge> {
+        let (core, state) = (&self.core, self.core.folder.state());
+        let mut knowledge = state.knowledge.clone();
+        knowledge.learn(told);
+        if knowledge != state.knowledge {
+            core.folder.commit(|state| state.knowledge.learn(told))?;
+        }
+        let shard = core.config.shard;
+        if knowledge.births.get(shard as usize).is_some_and(|&birth| birth != state.birth) {
+            let advice = "restore a checkpoint into a new table";
+            let loss = format!(
+                "shard {shard} has lost its data: its peers know an earlier one in its place; {advice}"
+            );
+            return Err(core.fault.get_or_init(|| Code::Corrupt.error(loss)).clone());
+        }
+        Ok(knowledge)
+    }
+
+    /// The table's epoch as far as the shard knew when it opened.
     pub fn epoch(&self) -> &Epoch {
         &self.core.epoch
     }
@@ -256,9 +284,9 @@ impl Shard {
     }
 
     pub fn status(&self) -> ShardStatus {
-        let Core { config, stack, epoch, .. } = &*self.core;
+        let Core { config, stack, .. } = &*self.core;
         let (rows, device, caches) = (stack.host.rows(), stack.device(), stack.stats());
-        ShardStatus { index: config.shard, address: None, rows, device, epoch: epoch.clone(), caches }
+        ShardStatus { index: config.shard, address: None, rows, device, caches }
     }
 }
 

@@ -158,9 +158,6 @@ impl Stack {
             with_simd!(|simd| for index in range.clone() {
                 sums.extend_from_slice(gradients.sum(simd, index, &mut scratch));
             });
-            // Finite gradients can sum to infinity, which the kernels would take for a bad request.
-            sums.iter_mut()
-                .for_each(|sum| *sum = if sum.is_nan() { 0.0 } else { sum.clamp(f32::MIN, f32::MAX) });
             let piece =
                 Update { ids: gradients.ids[range].into(), gradients: sums[..].into(), ..Update::default() };
             gpu.update(&self.host, &piece, *step)?;

@@ -59,6 +59,19 @@ fn options() -> Options {
     options
 }
 
+/// Two large shards would use up the usual soft limit of 1024.
+#[allow(unsafe_code)]
+fn raise_open_file_limit() {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both calls get a valid struct.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
+            limit.rlim_cur = limit.rlim_cur.max(limit.rlim_max.min(1 << 20));
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+        }
+    }
+}
+
 impl Store {
     pub fn create(folder: &Path, shape: Shape) -> Result<Self> {
         let mut options = options();
@@ -71,6 +84,7 @@ impl Store {
     }
 
     fn open_with(options: Options, folder: &Path, shape: Shape) -> Result<Self> {
+        raise_open_file_limit();
         let family = [(DEFAULT_COLUMN_FAMILY_NAME, options.clone())];
         let db = checked(DB::open_cf_with_opts(&options, folder, family), "opening RocksDB")?;
         Ok(Self { db, options, row_bytes: shape.bytes(), incoming: folder.join("incoming") })

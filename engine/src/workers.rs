@@ -7,7 +7,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 /// RocksDB reads one block at a time, so its queue depth comes from threads.
 const READ_THREADS: usize = 16;
 /// Below this many numbers a part is done sooner than a sleeping thread wakes.
-const MIN_NUMBERS_PER_THREAD: usize = 1 << 18;
+const MIN_NUMBERS_PER_THREAD: usize = 1 << 17;
 
 /// The threads that the shards of a process share. Work given to them never takes a shard's
 /// locks, because the thread that waits for it may hold one.

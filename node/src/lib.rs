@@ -10,6 +10,7 @@ mod http;
 mod place;
 mod restore;
 mod server;
+mod shards;
 mod table;
 
 pub use embank_engine::Workers;

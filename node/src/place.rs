@@ -1,10 +1,10 @@
 //! A shard as its table's other parts see it: in this process, or behind a peer's URL.
 
 use embank_api::checkpoint::{CheckpointId, StoredFile};
-use embank_api::manifest::TableIdentity;
+use embank_api::manifest::{STANDALONE_UID, TableIdentity};
 use embank_api::request::{Lookup, Write};
 use embank_api::spec::RowLayout;
-use embank_api::status::{Epoch, ShardStatus};
+use embank_api::status::{Knowledge, ShardStatus};
 use embank_api::{Code, Context, Result};
 use embank_client::RemoteShard;
 use embank_client::route::{Destination, Guards};
@@ -31,19 +31,28 @@ pub struct Membership {
     pub layout: RowLayout,
 }
 
+impl Membership {
+    /// A standalone table has no uid of its own, so its birth keeps its checkpoints apart from those
+    /// of another table of the same name.
+    pub fn in_bucket(&self, first_birth: u64) -> TableIdentity {
+        let uid =
+            if self.table.uid == STANDALONE_UID { first_birth.to_string() } else { self.table.uid.clone() };
+        TableIdentity { uid, ..self.table.clone() }
+    }
+}
+
 /// The body of `POST /v1/tables/{t}/shards/{i}`, by which nodes direct each other.
 #[derive(Serialize, Deserialize)]
 pub struct PeerRequest {
     pub membership: Membership,
-    /// The newest epoch that the sender knows of.
-    pub epoch: Option<Epoch>,
+    pub knowledge: Option<Knowledge>,
     pub order: Order,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Order {
-    /// Gives a [`ShardStatus`].
+    /// Gives a [`Report`].
     Status,
     /// Gives the checkpoint that the shard was created from, if any.
     Origin,
@@ -55,6 +64,13 @@ pub enum Order {
     Upload(CheckpointId),
     /// Removes the local copy, if there is one.
     Remove(CheckpointId),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Report {
+    pub status: ShardStatus,
+    pub birth: u64,
+    pub knowledge: Knowledge,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -74,7 +90,7 @@ impl Place {
     pub async fn ask<T: DeserializeOwned>(&self, request: &PeerRequest) -> Result<T> {
         match self {
             Self::Local(shard, bucket) => {
-                let answer = obey(shard, bucket.as_ref(), &request.order).await?;
+                let answer = obey(shard, bucket.as_ref(), request).await?;
                 serde_json::from_value(answer).or_code(Code::Internal, "a shard's answer")
             }
             Self::Remote(remote) => ask_peer(remote, request).await,
@@ -89,9 +105,12 @@ pub async fn ask_peer<T: DeserializeOwned>(peer: &RemoteShard, request: &PeerReq
     call.receive().await.map_err(|error| error.within(format_args!("shard {shard}")))
 }
 
-async fn obey(shard: &Shard, bucket: Option<&Bucket>, order: &Order) -> Result<Value> {
-    Ok(match order {
-        Order::Status => json!(block_in_place(|| shard.status())),
+async fn obey(shard: &Shard, bucket: Option<&Bucket>, request: &PeerRequest) -> Result<Value> {
+    let knowledge = block_in_place(|| shard.learn(&request.knowledge.clone().unwrap_or_default()))?;
+    Ok(match &request.order {
+        Order::Status => {
+            json!(block_in_place(|| Report { status: shard.status(), birth: shard.birth(), knowledge }))
+        }
         Order::Origin => json!(shard.origin()),
         Order::Cut(id, epoch) => {
             shard.epoch().admit(*epoch)?;
@@ -104,6 +123,9 @@ async fn obey(shard: &Shard, bucket: Option<&Bucket>, order: &Order) -> Result<V
         Order::Upload(id) => {
             let bucket = bucket
                 .ok_or_else(|| Code::InvalidConfig.error("this shard's manifest has no objectStore"))?;
+            let first_birth =
+                knowledge.births.first().ok_or_else(|| Code::Unavailable.error("the shards haven't met"))?;
+            let bucket = bucket.for_table(&request.membership.in_bucket(*first_birth));
             let files: Vec<StoredFile> =
                 bucket.upload(block_in_place(|| shard.local_checkpoint(id))?.files).await?;
             json!(files)
@@ -148,53 +170,5 @@ impl Destination for Place {
             Self::Local(shard, _) => shard.epoch().admit(epoch).and_then(|()| shard.prefetch(ids)),
             Self::Remote(remote) => remote.prefetch(ids, epoch).await,
         }
-    }
-}
-
-/// All shards of a table, and the newest epoch that any of them is known to have.
-pub struct Shards {
-    pub places: Vec<Place>,
-    pub membership: Membership,
-    epoch: parking_lot::RwLock<Epoch>,
-}
-
-impl Shards {
-    pub fn new(places: Vec<Place>, membership: Membership) -> Self {
-        let epoch = places.iter().filter_map(Place::local).map(Shard::epoch).max().cloned();
-        Self { places, membership, epoch: epoch.unwrap_or_else(Epoch::first).into() }
-    }
-
-    pub fn epoch(&self) -> Epoch {
-        self.epoch.read().clone()
-    }
-
-    pub fn learn(&self, epoch: &Epoch) {
-        let mut known = self.epoch.write();
-        if *epoch > *known {
-            *known = epoch.clone();
-        }
-    }
-
-    /// Gives every shard the order, and lets each finish even if another fails.
-    pub async fn ask_all<T: DeserializeOwned>(&self, order: Order) -> Result<Vec<T>> {
-        let request = PeerRequest { membership: self.membership.clone(), epoch: Some(self.epoch()), order };
-        let mut answers = Vec::new();
-        // Peers first: a local shard does its work when it is first polled.
-        let mut places: Vec<_> = self.places.iter().enumerate().collect();
-        places.sort_by_key(|(_, place)| !place.is_remote());
-        for &(index, place) in &places {
-            let request = &request;
-            answers.push(async move { (index, place.ask::<T>(request).await) });
-        }
-        let mut answers = futures::future::join_all(answers).await;
-        answers.sort_by_key(|(index, _)| *index);
-        answers.into_iter().map(|(_, answer)| answer).collect()
-    }
-
-    /// Also tells every peer our epoch, and learns theirs.
-    pub async fn statuses(&self) -> Result<Vec<ShardStatus>> {
-        let statuses: Vec<ShardStatus> = self.ask_all(Order::Status).await?;
-        statuses.iter().for_each(|status| self.learn(&status.epoch));
-        Ok(statuses)
     }
 }

@@ -47,7 +47,9 @@ async fn download(
         None => (store.find_table(source).await?, source.checkpoint.clone()),
     };
     let bucket = store.for_table(&table);
-    let manifest = find_manifest(&bucket, &wanted).await.map_err(|error| error.within(&table))?;
+    let advice = "shard 0 was restored from a checkpoint that this shard can't get; if that is gone, create the table anew";
+    let place = if first.is_some() { format!("{advice}: {table}") } else { table.to_string() };
+    let manifest = find_manifest(&bucket, &wanted).await.map_err(|error| error.within(place))?;
     if let Some((field, stored, wanted)) = first_difference(&manifest.layout, &membership.layout) {
         return Err(Code::InvalidConfig
             .error(format!("the checkpoint has {field} {stored}, but the table has {wanted}")));
@@ -80,7 +82,7 @@ async fn find_manifest(bucket: &Bucket, wanted: &str) -> Result<CheckpointManife
 }
 
 async fn wait_for_origin(first: &Place, membership: &Membership) -> Result<String> {
-    let request = PeerRequest { membership: membership.clone(), epoch: None, order: Order::Origin };
+    let request = PeerRequest { membership: membership.clone(), knowledge: None, order: Order::Origin };
     for attempt in 0_u64.. {
         match first.ask::<Option<String>>(&request).await {
             Ok(Some(origin)) => return Ok(origin),

@@ -16,8 +16,9 @@ use tokio::task::{JoinSet, block_in_place};
 
 use crate::bucket::{Bucket, Purpose};
 use crate::checkpoints::Coordinator;
-use crate::place::{Membership, PeerRequest, Place, Shards};
+use crate::place::{Membership, PeerRequest, Place};
 use crate::restore;
+use crate::shards::Shards;
 
 /// Reads the tables of a manifest file.
 pub fn read_manifest(path: &Path) -> Result<Vec<TableDefinition>> {
@@ -56,13 +57,19 @@ pub struct Table {
     background: parking_lot::Mutex<JoinSet<()>>,
 }
 
+/// Hears what the other shards know, unless that is done or they are slow to answer.
+async fn meet(shards: &Shards) {
+    if !shards.have_met() {
+        let _ = tokio::time::timeout(Duration::from_secs(2), shards.statuses()).await;
+    }
+}
+
 impl Table {
     pub async fn open(config: TableConfig) -> Result<Self> {
         let TableDefinition { identity, spec } = &config.table;
         let membership = Membership { table: identity.clone(), shards: spec.shards, layout: spec.layout() };
         let store = spec.checkpoints.object_store.as_ref();
         let bucket = store.map(|store| Bucket::connect(store, Purpose::Checkpoints)).transpose()?;
-        let bucket = bucket.map(|bucket| bucket.for_table(identity));
 
         let mut places = Vec::new();
         if let Placement::One { shard, peers } = &config.placement {
@@ -104,10 +111,15 @@ impl Table {
             ));
         }
 
-        let shards = Arc::new(Shards::new(places, membership));
+        let shards = Arc::new(Shards::new(places, membership)?);
+        // A peer that is up knows whether this shard has lost its data, and it mustn't be ready if so.
+        meet(&shards).await;
+        shards.local().try_for_each(Shard::check_sound)?;
         let checkpoints = match &shards.places[0] {
             Place::Remote(first) => Checkpoints::There(first.node.clone()),
-            Place::Local(..) => {
+            Place::Local(first, _) => {
+                let bucket =
+                    bucket.map(|bucket| bucket.for_table(&shards.membership.in_bucket(first.birth())));
                 let folder = config.data_dir.join(&identity.name);
                 Checkpoints::Here(Coordinator::start(
                     shards.clone(),
@@ -140,6 +152,10 @@ impl Table {
         self.spec().dimension as usize
     }
 
+    pub(crate) async fn meet_peers(&self) {
+        meet(&self.shards).await;
+    }
+
     /// Refuses a client that last saw the table before a rollback, and gives the present epoch.
     pub(crate) fn admit(&self, seen: Option<u64>) -> Result<u64> {
         let epoch = self.shards.epoch();
@@ -161,7 +177,7 @@ impl Table {
             return Err(Code::InvalidConfig
                 .error(format!("its manifest has {field} {ours}, but another node's has {theirs}")));
         }
-        request.epoch.iter().for_each(|epoch| self.shards.learn(epoch));
+        request.knowledge.iter().for_each(|told| self.shards.learn(told));
         self.places(Some(shard))?[0].ask(request).await
     }
 
@@ -239,13 +255,9 @@ impl Table {
         }
     }
 
-    fn local_shards(&self) -> impl Iterator<Item = &Shard> {
-        self.shards.places.iter().filter_map(Place::local)
-    }
-
     /// Fails once the table must be opened again to go on.
     pub fn check_sound(&self) -> Result<()> {
-        self.local_shards().try_for_each(Shard::check_sound)
+        self.shards.local().try_for_each(Shard::check_sound)
     }
 
     /// Stores everything and refuses further writes. An unfinished upload goes on at the next open.
@@ -256,7 +268,7 @@ impl Table {
         if let Checkpoints::Here(coordinator) = &self.checkpoints {
             coordinator.stop().await;
         }
-        let outcomes: Vec<_> = block_in_place(|| self.local_shards().map(Shard::close).collect());
+        let outcomes: Vec<_> = block_in_place(|| self.shards.local().map(Shard::close).collect());
         outcomes.into_iter().collect()
     }
 }

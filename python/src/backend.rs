@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use embank_api::checkpoint::{Checkpoint, CheckpointRequest};
 use embank_api::request::{Lookup, Write};
+use embank_api::spec::Durability;
 use embank_api::status::TableStatus;
 use embank_api::{Code, Context, Result, ensure};
 use embank_client::Options;
 use embank_engine::Shard;
 use embank_node::{Placement, TableConfig, Workers, read_manifest};
-use parking_lot::RwLock;
+use parking_lot::Mutex;
 use pyo3::Python;
 use tokio::runtime::{Builder, Runtime};
 
@@ -31,8 +32,8 @@ struct Open {
 }
 
 pub struct Backend {
-    /// Calls share it and `close` waits for them. It is taken only while the GIL is released.
-    open: RwLock<Option<Open>>,
+    /// A call holds a reference and no lock, since a signal handler may close the table in its midst.
+    open: Mutex<Option<Arc<Open>>>,
     /// A forked child has the table's files and sockets but none of its threads.
     process: u32,
 }
@@ -47,17 +48,23 @@ macro_rules! either {
     };
 }
 
-/// Runs `work` until it ends or Ctrl-C is pressed.
-fn wait<T>(runtime: &Runtime, work: impl Future<Output = Result<T>>) -> Outcome<T> {
-    runtime.block_on(async {
-        let mut work = std::pin::pin!(work);
-        loop {
-            match tokio::time::timeout(SIGNAL_CHECK_PAUSE, &mut work).await {
-                Ok(outcome) => return Ok(outcome?),
-                Err(_) => Python::attach(|py| py.check_signals())?,
-            }
+/// Runs `work` until it ends, Ctrl-C is pressed or `go_on` fails.
+fn wait<T>(
+    runtime: &Runtime,
+    work: impl Future<Output = Result<T>>,
+    go_on: impl Fn() -> Result<()>,
+) -> Outcome<T> {
+    let mut work = std::pin::pin!(work);
+    loop {
+        if let Ok(outcome) =
+            runtime.block_on(async { tokio::time::timeout(SIGNAL_CHECK_PAUSE, &mut work).await })
+        {
+            return Ok(outcome?);
         }
-    })
+        // Outside the runtime, since a handler may call the table.
+        Python::attach(|py| py.check_signals())?;
+        go_on()?;
+    }
 }
 
 fn choose_table(manifest: &Path, name: Option<&str>) -> Result<embank_api::manifest::TableDefinition> {
@@ -76,7 +83,7 @@ fn choose_table(manifest: &Path, name: Option<&str>) -> Result<embank_api::manif
 impl Backend {
     fn new(table: Table, runtime: Runtime, dimension: u32) -> (Self, usize) {
         (
-            Self { open: RwLock::new(Some(Open { table, runtime })), process: std::process::id() },
+            Self { open: Mutex::new(Some(Arc::new(Open { table, runtime }))), process: std::process::id() },
             dimension as usize,
         )
     }
@@ -103,7 +110,11 @@ impl Backend {
             // Its one thread takes checkpoints. Lookups and writes run on the caller's.
             let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build();
             let runtime = runtime.or_code(Code::Unavailable, "starting threads")?;
-            Ok(Self::new(Table::Local(wait(&runtime, embank_node::Table::open(config))?), runtime, dimension))
+            Ok(Self::new(
+                Table::Local(wait(&runtime, embank_node::Table::open(config), || Ok(()))?),
+                runtime,
+                dimension,
+            ))
         })
     }
 
@@ -114,7 +125,7 @@ impl Backend {
                 .enable_all()
                 .build()
                 .or_code(Code::Unavailable, "starting IO")?;
-            let table = wait(&runtime, embank_client::Table::connect(url, name, options))?;
+            let table = wait(&runtime, embank_client::Table::connect(url, name, options), || Ok(()))?;
             let dimension = table.spec().dimension;
             Ok(Self::new(Table::Remote(table), runtime, dimension))
         })
@@ -130,13 +141,15 @@ impl Backend {
                 .error("this table belongs to the parent process; connect again in this one")
                 .into());
         }
-        py.detach(|| {
-            work(self.open.read().as_ref().ok_or_else(|| Code::InvalidRequest.error("the table is closed"))?)
-        })
+        py.detach(|| work(&*self.current()?))
+    }
+
+    fn current(&self) -> Result<Arc<Open>> {
+        self.open.lock().clone().ok_or_else(|| Code::InvalidRequest.error("the table is closed"))
     }
 
     fn call<T: Send>(&self, py: Python, call: impl AsyncFnOnce(&Table) -> Result<T> + Send) -> Outcome<T> {
-        self.with_open(py, |open| wait(&open.runtime, call(&open.table)))
+        self.with_open(py, |open| wait(&open.runtime, call(&open.table), || self.current().map(drop)))
     }
 
     /// `work` gets the table's shard, if it has only one and that is in this process.
@@ -155,7 +168,14 @@ impl Backend {
     }
 
     pub fn write(&self, py: Python, write: &Write) -> Outcome<()> {
-        either!(self, py, |table| table.write(write))
+        self.call(py, async |table| match table {
+            // Another thread may change an array meanwhile, and the journal must match its checksums.
+            Table::Local(table) if table.spec().durability == Durability::Journal => {
+                table.write(&write.to_static()).await
+            }
+            Table::Local(table) => table.write(write).await,
+            Table::Remote(table) => table.write(write).await,
+        })
     }
 
     pub fn prefetch(&self, py: Python, ids: &[i64]) -> Outcome<()> {
@@ -182,7 +202,8 @@ impl Backend {
         if self.is_forked() {
             return Ok(());
         }
-        py.detach(|| match &self.open.write().take() {
+        let open = self.open.lock().take();
+        py.detach(move || match open.as_deref() {
             // Ctrl-C doesn't stop this: without a journal, that would lose writes.
             Some(Open { table: Table::Local(table), runtime }) => Ok(runtime.block_on(table.close())?),
             _ => Ok(()),

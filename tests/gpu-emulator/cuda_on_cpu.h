@@ -42,6 +42,11 @@ inline unsigned __match_any_sync(unsigned mask, uint32_t value) {
   return peers & mask;
 }
 
+inline unsigned __ballot_sync(unsigned mask, bool yes) {
+  unsigned alike = __match_any_sync(mask, yes);
+  return yes ? alike : mask & ~alike;
+}
+
 inline void __syncwarp(unsigned mask) { meet(mask, 0); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
@@ -57,4 +62,5 @@ template <class T> T atomicAdd(T* at, T value) { return exchange(at, *at + value
 template <class T> T atomicSub(T* at, T value) { return exchange(at, *at - value); }
 template <class T> T atomicAnd(T* at, T value) { return exchange(at, *at & value); }
 template <class T> T atomicOr(T* at, T value) { return exchange(at, *at | value); }
+template <class T> T atomicXor(T* at, T value) { return exchange(at, *at ^ value); }
 template <class T> T atomicCAS(T* at, T expected, T value) { return exchange(at, *at == expected ? value : *at); }

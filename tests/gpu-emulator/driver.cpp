@@ -146,6 +146,7 @@ int cuModuleUnload(void*) { return SUCCESS; }
 int cuStreamCreate(void** stream, unsigned) { return handle(stream); }
 int cuStreamDestroy_v2(void*) { return SUCCESS; }
 int cuStreamSynchronize(void*) { return health(); }
+int cuStreamQuery(void*) { return health(); }
 int cuStreamWaitEvent(void*, void*, unsigned) { return health(); }
 int cuEventCreate(void** event, unsigned) { return handle(event); }
 int cuEventDestroy_v2(void*) { return SUCCESS; }

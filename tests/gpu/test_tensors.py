@@ -33,17 +33,18 @@ def cuda(values, dtype=None):
 
 @pytest.mark.parametrize("durability", ["journal", "checkpoint"])
 @pytest.mark.parametrize(
-    ("dimension", "cache"), [(64, {"rows": ROWS}), (7, {"rows": 5}), (132, {"size": "1Mi"})]
+    ("dimension", "cache", "most_ids"),
+    [(64, {"size": "4Gi"}, 1 << 20), (7, {"rows": 5}, 20_000), (132, {"size": "1Mi"}, 20_000)],
 )
 @pytest.mark.parametrize(("mode", "weighted"), [("sum", False), ("sum", True), ("mean", False)])
-def test_training_matches_pytorch(manifest, tmp_path, durability, dimension, cache, mode, weighted):
+def test_training_matches_pytorch(manifest, tmp_path, durability, dimension, cache, most_ids, mode, weighted):
     optimizer = {"type": "adagrad", "learningRate": 0.1, "eps": 0.1}
     path = manifest(dimension=dimension, optimizer=optimizer, durability=durability, caches={"gpu": cache})
     ids = torch.randint(-(2**63), 2**63 - 1, (ROWS,), device="cuda")
     with embank.open(path, tmp_path) as table:
         dense = table.lookup(ids).double().requires_grad_()
         reference = torch.optim.Adagrad([dense], lr=0.1, eps=0.1)
-        for step, count in enumerate([1, 300, 20_000] * 2):
+        for step, count in enumerate([1, 300, most_ids] * 2):
             numbers = (torch.rand(count, device="cuda") ** 3 * ROWS).long()
             offsets = torch.cat(
                 [cuda([0]), torch.randint(count + 1, (count // 9,), device="cuda").sort().values]
@@ -75,9 +76,9 @@ def test_work_is_ordered_with_the_callers_streams(table):
             torch.cuda._sleep(2_000_000)
             table.update(late_ids.copy_(ids), gradients.fill_(-1))
         with torch.cuda.stream(streams[1 - step % 2]):
-            seen.append(table.lookup(ids).mean())
+            seen.append(table.lookup(ids).min())
     torch.cuda.synchronize()
-    assert [mean.item() for mean in seen] == list(range(1, 21))
+    assert [least.item() for least in seen] == list(range(1, 21))
     assert len(table) == 1000
 
 

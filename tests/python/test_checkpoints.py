@@ -28,7 +28,7 @@ def step(table, seed):
 
 
 def stored(bucket, what):
-    return {path.name.removesuffix(".json") for path in bucket.glob(f"default/t/standalone/{what}/*")}
+    return {path.name.removesuffix(".json") for path in bucket.glob(f"default/t/*/{what}/*")}
 
 
 @pytest.mark.parametrize("shards", [1, 2, 3])
@@ -114,7 +114,7 @@ def test_retention_keeps_the_newest_and_the_named(manifest, bucket, store, tmp_p
 def test_a_broken_bucket_stops_no_training_and_the_upload_goes_on_later(manifest, bucket, store, tmp_path):
     with embank.open(manifest(checkpoints={"objectStore": store, "keep": 1}), tmp_path) as table:
         good = table.checkpoint()
-        manifests = bucket / "default/t/standalone/checkpoints"
+        manifests = next(bucket.glob("default/t/*/checkpoints"))
         manifests.rename(tmp_path / "away")
         manifests.touch()
         pending = table.checkpoint(wait=False)
@@ -149,3 +149,23 @@ def test_a_retried_request_takes_one_checkpoint(serve):
     assert first == again == node.request("GET", "/v1/tables/t/checkpoints/a%2Fb%20%3F").json
     assert node.post("checkpoints", {"name": "latest"}).problem == (400, "InvalidRequest")
     assert len(node.connect().checkpoints()) == 1
+
+
+def test_a_second_table_of_one_name_keeps_its_checkpoints_apart(manifest, store, tmp_path):
+    for folder, keys in (("first", [1, 2]), ("second", [3])):
+        with embank.open(manifest(checkpoints={"objectStore": store, "keep": 1}), tmp_path / folder) as table:
+            table.put(keys, np.ones((len(keys), 2)))
+            uid = table.checkpoint().url.split("/")[-3]
+    source = {"objectStore": store, "table": "t"}
+    with pytest.raises(embank.InvalidArgument, match="several tables named t"):
+        embank.open(manifest("copy", restoreFrom=source), tmp_path)
+    with embank.open(manifest("copy", restoreFrom=source | {"uid": uid}), tmp_path) as copy:
+        assert len(copy) == 1
+
+
+def test_a_damaged_manifest_does_not_stop_retention(manifest, bucket, store, tmp_path):
+    with embank.open(manifest(checkpoints={"objectStore": store, "keep": 1}), tmp_path) as table:
+        named = table.checkpoint(name="old")
+        next(bucket.glob("*/*/*/checkpoints/*")).write_text("{")
+        newest = [table.checkpoint() for _ in range(3)][-1]
+        eventually(lambda: stored(bucket, "checkpoints") == {named.id, newest.id})

@@ -1,6 +1,7 @@
 """The Python package, in process and against nodes."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -89,7 +90,7 @@ def test_a_program_that_forgets_to_close_loses_nothing(manifest, tmp_path):
     program = "import embank, sys; t = embank.open(*sys.argv[1:]); t.put([1], [[1, 2]])"
     subprocess.run([sys.executable, "-c", program, path, tmp_path], check=True)
     with embank.open(path, tmp_path) as table:
-        assert (table.lookup([1]).tolist(), table.status()["epoch"]) == ([[1, 2]], 1)
+        assert table.lookup([1]).tolist() == [[1, 2]]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -107,3 +108,38 @@ def test_a_forked_child_cannot_disturb_the_table(manifest, tmp_path):
             embank.open(manifest(), tmp_path)
         table.put([2], [[1, 2]])
         assert len(table) == 1
+
+
+def test_a_buffer_that_changes_during_a_write_cannot_damage_the_journal(manifest, tmp_path):
+    program = """
+import embank, numpy, os, sys, threading
+table, values = embank.open(*sys.argv[1:]), numpy.ones((10_000, 64), "float32")
+def scribble():
+    while True:
+        values[:] += 1
+threading.Thread(target=scribble).start()
+for _ in range(20):
+    table.put(numpy.arange(10_000), values)
+os._exit(0)
+"""
+    path = manifest(dimension=64)
+    subprocess.run([sys.executable, "-c", program, path, tmp_path], check=True, timeout=60)
+    with embank.open(path, tmp_path) as table:
+        assert len(table) == 10_000
+
+
+def test_a_signal_handler_may_use_the_table_that_it_interrupts(cluster):
+    first, second = cluster(2)
+    table, seen = first.connect(), []
+    second.kill()
+
+    def on_alarm(*_):
+        seen.append(table.checkpoints())
+        table.close()
+
+    before = signal.signal(signal.SIGALRM, on_alarm)
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    with pytest.raises(embank.InvalidArgument, match="closed"):
+        table.lookup(range(20))
+    signal.signal(signal.SIGALRM, before)
+    assert seen == [[]]

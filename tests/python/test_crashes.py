@@ -1,7 +1,9 @@
 """Nothing acknowledged is lost or applied twice, and no loss is silent."""
 
+import json
 import random
 import shutil
+import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -99,7 +101,8 @@ def test_writers_ride_out_kills_and_checkpoints(cluster):
         writers = [pool.submit(write, seed) for seed in range(3)]
         try:
             for _ in range(12):
-                eventually(lambda before=table.lookup(IDS).sum(): table.lookup(IDS).sum() > before + 800)
+                goal = table.lookup(IDS).sum() + 800
+                eventually(lambda goal=goal: table.lookup(IDS).sum() > goal)
                 table.checkpoint(wait=chance.random() < 0.5)
                 chance.choice(nodes).kill().start()
         finally:
@@ -148,3 +151,51 @@ def test_an_absent_shard_is_a_retryable_error(cluster):
     with pytest.raises(embank.Unavailable, match=second.url):
         table.lookup(IDS)
     assert table.checkpoints() == []
+
+
+def test_peers_know_a_shard_that_came_back_empty(cluster, tmp_path):
+    first, second = cluster(2)
+    first.connect().update(IDS, STEP)
+    second.kill()
+    shutil.rmtree(tmp_path / "data-1")
+    for _ in ("told by its peer", "and remembered without it"):
+        assert second.start().process.wait(60) == 1
+        assert "has lost its data" in second.log.read_text()
+        first.kill()
+
+
+def test_a_client_notices_a_table_made_anew(serve, tmp_path):
+    node = serve()
+    table = node.connect()
+    node.kill()
+    shutil.rmtree(tmp_path / "data-0")
+    node.start()
+    with pytest.raises(embank.RolledBack, match="its creation"):
+        table.lookup(IDS)
+
+
+def test_a_rollback_is_announced_by_a_node_whose_clock_is_behind(cluster, tmp_path):
+    first, second = cluster(2, durability="checkpoint")
+    first.stop()
+    path = tmp_path / "data-0/t/shard-0/state.json"
+    state = json.loads(path.read_text())
+    state["knowledge"]["epoch"]["number"] += 3_600_000
+    path.write_text(json.dumps(state))
+    table = first.start().connect()
+    second.kill().start()
+    with pytest.raises(embank.RolledBack):
+        table.lookup(IDS)
+
+
+def test_a_silent_peer_does_not_hold_up_a_stop(cluster):
+    first, second = cluster(2, durability="checkpoint", **COUNTING)
+    table = first.connect()
+    table.update(IDS, STEP)
+    second.process.send_signal(signal.SIGSTOP)
+    with socket.create_connection(("127.0.0.1", first.port)) as asker:
+        asker.sendall(b"POST /v1/tables/t/checkpoints HTTP/1.1\r\nHost: t\r\n\r\n")
+        assert first.request("GET", "/v1/tables/t/checkpoints").status == 200
+        first.stop()
+    second.process.send_signal(signal.SIGCONT)
+    first.start()
+    np.testing.assert_array_equal(table.lookup(IDS), -STEP)

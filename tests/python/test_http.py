@@ -149,7 +149,7 @@ def test_each_token_opens_only_its_own_routes(cluster):
 
 def test_tls_is_served_and_checked(start, manifest, tmp_path):
     certificate, key = tmp_path / "tls.crt", tmp_path / "tls.key"
-    request = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-subj", "/CN=t"]
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=t"]
     extensions = ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
     for files in ([certificate, key], [tmp_path / "other.crt", tmp_path / "other.key"]):
         subprocess.run(

@@ -17,10 +17,9 @@ pub struct Checkpoints {
     /// The IANA time zone of the schedule. Defaults to UTC.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time_zone: Option<String>,
-    /// How many unnamed checkpoints stay on the shards' volumes. Defaults to 2 with a bucket, and
-    /// to `keep` without one, where the volumes hold the only copy.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub keep_local: Option<u32>,
+    /// How many checkpoints stay on the shards' volumes. Without a bucket those are the only copies,
+    /// so named ones stay besides.
+    pub keep_local: u32,
     /// How many complete, unnamed checkpoints stay. Named ones stay until they are deleted.
     pub keep: u32,
     /// The bucket that checkpoints are uploaded to.
@@ -30,15 +29,11 @@ pub struct Checkpoints {
 
 impl Default for Checkpoints {
     fn default() -> Self {
-        Self { schedule: None, time_zone: None, keep_local: None, keep: 10, object_store: None }
+        Self { schedule: None, time_zone: None, keep_local: 2, keep: 10, object_store: None }
     }
 }
 
 impl Checkpoints {
-    pub fn local_copies(&self) -> u32 {
-        self.keep_local.unwrap_or(if self.object_store.is_some() { 2 } else { self.keep })
-    }
-
     pub fn parse_schedule(&self) -> Result<Option<Schedule>> {
         let zone = match &self.time_zone {
             Some(name) => TimeZone::get(name).or_code(Code::InvalidConfig, "timeZone")?,
@@ -60,11 +55,7 @@ impl Checkpoints {
         match &self.object_store {
             Some(store) => store.validate(),
             None => {
-                ensure!(
-                    self.local_copies() > 0,
-                    InvalidConfig,
-                    "keepLocal can be 0 only with an objectStore"
-                );
+                ensure!(self.keep_local > 0, InvalidConfig, "keepLocal can be 0 only with an objectStore");
                 Ok(())
             }
         }

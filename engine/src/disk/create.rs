@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use embank_api::key::shard_range;
 use embank_api::spec::first_difference;
-use embank_api::status::Epoch;
+use embank_api::status::{Epoch, Knowledge};
 use embank_api::{Code, Result};
 
 use super::snapshot::{self, Summary};
@@ -33,14 +33,18 @@ impl Folder {
         self.create_base(&draft, seed.as_ref().map_or(&[], |seed| &seed.parts))?;
 
         let origin = seed.map(|seed| seed.origin);
-        let epoch = match &origin {
-            // Clients of an earlier table of this name must not carry on as if nothing happened.
-            Some(origin) => Epoch::first().next(format!("checkpoint {origin}"), jiff::Timestamp::now()),
-            None => Epoch::first(),
+        let base_is = origin.as_ref().map_or("its creation".into(), |origin| format!("checkpoint {origin}"));
+        let epoch = Epoch::default().next(base_is.clone(), jiff::Timestamp::now());
+        let state = State {
+            format: FORMAT,
+            stamp: self.stamp.clone(),
+            base: FIRST_BASE,
+            base_is,
+            birth: epoch.number,
+            knowledge: Knowledge { epoch, births: Vec::new() },
+            unlogged: false,
+            origin,
         };
-        let (stamp, base_is) = (self.stamp.clone(), epoch.since.clone());
-        let state =
-            State { format: FORMAT, stamp, base: FIRST_BASE, base_is, epoch, unlogged: false, origin };
         durable::write_json(&draft.join(STATE), &state)?;
         durable::rename(&draft, &self.path)?;
         *self.state.lock() = Some(state);

@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 
 use embank_api::checkpoint::CheckpointId;
 use embank_api::spec::{RowLayout, first_difference};
-use embank_api::status::Epoch;
+use embank_api::status::Knowledge;
 use embank_api::{Code, Result, ensure};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -54,7 +54,8 @@ pub(crate) struct State {
     pub base: u64,
     /// What the base is, in words for a client that was rolled back to it.
     pub base_is: String,
-    pub epoch: Epoch,
+    pub birth: u64,
+    pub knowledge: Knowledge,
     /// Set while the shard runs without a journal. Finding it at start means that writes were lost.
     pub unlogged: bool,
     /// The checkpoint that the shard was created from.
@@ -144,10 +145,11 @@ impl Folder {
     }
 
     pub(crate) fn commit(&self, change: impl FnOnce(&mut State)) -> Result<()> {
-        let mut state = self.state();
+        let mut committed = self.state.lock();
+        let mut state = committed.clone().expect("the folder is created before it is used");
         change(&mut state);
         durable::write_json(&self.path.join(STATE), &state)?;
-        *self.state.lock() = Some(state);
+        *committed = Some(state);
         Ok(())
     }
 

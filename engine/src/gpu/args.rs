@@ -10,7 +10,7 @@ pub const CLEAN: u32 = 1;
 /// This and the number after it take turns at meaning dirty and marked.
 pub const FIRST_DIRTY: u32 = 2;
 
-pub const KERNELS: [&str; 15] = [
+pub const KERNELS: [&str; 17] = [
     "locate",
     "locate_distinct",
     "reserve_terms",
@@ -18,6 +18,8 @@ pub const KERNELS: [&str; 15] = [
     "choose_victims",
     "hand_over",
     "admit",
+    "report",
+    "mark_dirty",
     "gather_1",
     "gather_4",
     "pool_1",
@@ -38,10 +40,12 @@ pub enum Kernel {
     ChooseVictims = 4,
     HandOver = 5,
     Admit = 6,
-    Gather = 7,
-    Pool = 9,
-    SumPieces = 11,
-    Step = 13,
+    Report = 7,
+    MarkDirty = 8,
+    Gather = 9,
+    Pool = 11,
+    SumPieces = 13,
+    Step = 15,
 }
 
 impl Kernel {
@@ -84,6 +88,7 @@ pub struct Args {
     pub long_sums: Address,
     pub missed_ids: Address,
     pub counters: Address,
+    pub report: Address,
 
     pub staged: Address,
     pub candidates: Address,
@@ -99,6 +104,8 @@ pub struct Args {
     pub slots: Address,
 
     pub salt: u64,
+    pub ticket: u64,
+    pub checked: u64,
     pub index_len: u32,
     pub capacity: u32,
     pub stage_rows: u32,
@@ -121,7 +128,7 @@ pub struct Args {
     pub eps: f32,
 }
 
-const _: () = assert!(size_of::<Args>() == 320, "keep in step with kernels/args.cuh");
+const _: () = assert!(size_of::<Args>() == 344, "keep in step with kernels/args.cuh");
 
 impl Args {
     /// Whether every row that the launch touches is whole, aligned `float4`s.

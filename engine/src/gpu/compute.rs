@@ -1,6 +1,5 @@
 //! The kernels of a lookup and of an update, in order.
 
-use bytemuck::Zeroable;
 use embank_api::Result;
 use embank_api::request::Missing;
 use embank_api::spec::OptimizerKind;
@@ -22,6 +21,8 @@ pub struct Batch {
     pub weights: Option<Address>,
     /// A lookup's result, or an update's gradients.
     pub rows: Address,
+    /// Whether the host has validated it.
+    pub checked: bool,
 }
 
 #[derive(PartialEq)]
@@ -46,32 +47,34 @@ impl Session<'_> {
             mean: batch.mean.into(),
             id_weights: batch.weights.unwrap_or_default(),
             rows: batch.rows,
-            // Heat costs a write for each id, and matters only once the cache is nearly full.
-            max_heat: if cache.hand >= cache.layout.capacity / 8 * 7 { cache.max_heat } else { 0 },
+            checked: batch.checked.into(),
             ..cache.args
         })
     }
 
-    fn locate(&self, kernel: Kernel, args: &Args) -> Result<()> {
-        self.queue.launch(kernel, args.count.max(args.bags) as usize, args)?;
-        self.queue.mark_midway()
+    /// Launches `kernel`, and then `next`, which reports what it found.
+    fn locate(&mut self, kernel: Kernel, next: Kernel, next_threads: usize, args: &Args) -> Result<()> {
+        let ticket = &mut self.cache.args.ticket;
+        *ticket = *ticket % u64::from(u32::MAX) + 1;
+        let args = Args { ticket: *ticket, ..*args };
+        self.queue.launch(kernel, args.count.max(args.bags) as usize, &args)?;
+        self.queue.launch(next, next_threads.max(1), &args)
     }
 
     /// Gives the distinct ids that `locate` missed, or `None` for an invalid request. It leaves the
     /// counters and the table of leaders empty for the next batch.
     fn collect_misses(&mut self, args: &Args, is_update: bool) -> Result<Option<Vec<i64>>> {
-        let mut counters = [Counters::zeroed()];
-        self.queue.download_midway(args.counters, &mut counters)?;
-        let [Counters { misses, invalid, .. }] = counters;
-        if is_update || misses > 0 || invalid > 0 {
+        let report = self.queue.await_report(self.cache.args.ticket as u32)?;
+        if is_update || report != 0 {
             self.queue.zero(args.counters, size_of::<Counters>())?;
             self.queue.zero(args.leader_table, 2 * args.count as usize * size_of::<u32>())?;
         }
+        let (invalid, misses) = (report >> 31 != 0, report & (u32::MAX >> 1));
         let mut missed = vec![0; misses as usize];
         if misses > 0 {
-            self.queue.download_midway(args.missed_ids, &mut missed)?;
+            self.queue.download_now(args.missed_ids, &mut missed)?;
         }
-        Ok((invalid == 0).then_some(missed))
+        Ok((!invalid).then_some(missed))
     }
 
     fn count(&mut self, args: &Args, missed: &[i64]) {
@@ -85,8 +88,7 @@ impl Session<'_> {
             Some((_, bags)) => (Kernel::Pool, bags),
             None => (Kernel::Gather, batch.id_count.div_ceil(GATHER_ROWS)),
         };
-        self.locate(Kernel::Locate, &args)?;
-        self.queue.launch(kernel, args.threads(groups), &args)?;
+        self.locate(Kernel::Locate, kernel, args.threads(groups), &args)?;
         let Some(missed) = self.collect_misses(&args, false)? else { return Ok(Verdict::Declined) };
         self.count(&args, &missed);
         for (window, ids) in self.windows(&args, &missed) {
@@ -106,8 +108,7 @@ impl Session<'_> {
         };
         let args = Args { optimizer, learning_rate: step.learning_rate, eps: step.eps, ..args };
         let count = batch.id_count;
-        self.locate(Kernel::LocateDistinct, &args)?;
-        self.queue.launch(Kernel::ReserveTerms, count, &args)?;
+        self.locate(Kernel::LocateDistinct, Kernel::ReserveTerms, count, &args)?;
         self.queue.launch(Kernel::PlaceTerms, count, &args)?;
         self.queue.launch(Kernel::SumPieces, args.threads(most_pieces(count)), &args)?;
         // Saving marked rows uses the counters, which must be read and cleared before.
@@ -117,6 +118,7 @@ impl Session<'_> {
         }
         if !matches!(early, Some(None)) {
             self.queue.launch(Kernel::Step, args.threads(count), &args)?;
+            self.queue.launch(Kernel::MarkDirty, count, &args)?;
         }
         let missed = early.map_or_else(|| self.collect_misses(&args, true), Ok)?;
         if let Some(missed) = &missed {
@@ -148,9 +150,9 @@ impl Session<'_> {
     /// Locates ids that are in host memory, and leaves their refs on the GPU.
     fn locate_from_host(&mut self, ids: &[i64]) -> Result<(Args, Vec<i64>)> {
         let inbox = self.cache.inbox;
-        let args = Args { ids: inbox.ids, count: ids.len() as u32, ..self.cache.args };
+        let args = Args { ids: inbox.ids, count: ids.len() as u32, max_heat: 0, ..self.cache.args };
         self.queue.upload(inbox.ids, ids)?;
-        self.locate(Kernel::Locate, &args)?;
+        self.locate(Kernel::Locate, Kernel::Report, 1, &args)?;
         Ok((args, self.collect_misses(&args, false)?.unwrap_or_default()))
     }
 

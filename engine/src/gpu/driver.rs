@@ -5,6 +5,8 @@
 use std::ffi::{CStr, CString, c_void};
 use std::ptr::{from_ref, null_mut};
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use bytemuck::Pod;
 use cudarc::driver::sys::{self, CUresult};
 use embank_api::{Code, Context, Result, ensure};
@@ -13,6 +15,7 @@ use super::args::{Args, KERNELS, Kernel};
 
 /// The CUDA version that compiled the PTX, as the driver counts.
 const LEAST_VERSION: i32 = 12040;
+const REPORT_PAGE: usize = 4096;
 const BLOCK_THREADS: usize = 256;
 const PTX: &str = include_str!("../../kernels/kernels.ptx");
 
@@ -47,6 +50,7 @@ pub struct Device {
     module: sys::CUmodule,
     functions: Vec<sys::CUfunction>,
     memory: Address,
+    /// A page for the report, then `pinned_bytes` for rows.
     pinned: *mut c_void,
     pinned_bytes: usize,
     /// For work that no caller's stream orders.
@@ -56,7 +60,6 @@ pub struct Device {
     /// Recorded after each operation, for the next one to wait on if its stream differs.
     finished: sys::CUevent,
     last_stream: Stream,
-    midway: sys::CUevent,
 }
 
 // SAFETY: the driver's handles work from any thread that makes the context current.
@@ -82,11 +85,8 @@ impl Drop for Current {
 impl Device {
     pub fn open() -> Result<Self> {
         // SAFETY: this only tries to load the driver, without which any other call would panic.
-        ensure!(
-            unsafe { sys::is_culib_present() },
-            Unavailable,
-            "the NVIDIA driver (libcuda.so.1) isn't installed"
-        );
+        let installed = unsafe { sys::is_culib_present() };
+        ensure!(installed, Unavailable, "the NVIDIA driver (libcuda.so.1) isn't installed");
         let (mut version, mut ordinal, mut context, mut name) = (0, 0, null_mut(), [0_u8; 256]);
         // SAFETY: each call gets room for what it writes.
         unsafe {
@@ -115,7 +115,6 @@ impl Device {
             side_stream: Stream(0),
             finished: null_mut(),
             last_stream: Stream(0),
-            midway: null_mut(),
         };
         device.load()?;
         Ok(device)
@@ -146,12 +145,8 @@ impl Device {
                 )?;
                 *stream = Stream(raw as usize);
             }
-            for event in [&mut self.finished, &mut self.midway] {
-                check(
-                    sys::cuEventCreate(event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32),
-                    "making an event",
-                )?;
-            }
+            let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+            check(sys::cuEventCreate(&mut self.finished, flags), "making an event")?;
         }
         Ok(())
     }
@@ -171,17 +166,26 @@ impl Device {
             );
             check(sys::cuMemAlloc_v2(&mut self.memory, bytes), &doing)?;
             // Not write-combined, which the CPU reads very slowly.
-            check(sys::cuMemHostAlloc(&mut self.pinned, pinned_bytes, 0), "pinning host memory")?;
-            self.pinned.write_bytes(0, pinned_bytes);
+            check(
+                sys::cuMemHostAlloc(&mut self.pinned, REPORT_PAGE + pinned_bytes, 0),
+                "pinning host memory",
+            )?;
+            self.pinned.write_bytes(0, REPORT_PAGE + pinned_bytes);
         }
         self.pinned_bytes = pinned_bytes;
         Ok(self.memory)
     }
 
+    /// With unified addressing, kernels reach pinned memory at the host's own address.
+    pub fn report_address(&self) -> Address {
+        self.pinned as Address
+    }
+
     /// Starts an operation on `stream`, ordered after every earlier one.
     pub fn begin(&mut self, stream: Stream) -> Result<Queue<'_>> {
         let current = Current::enter(self.context)?;
-        if self.last_stream != stream {
+        // A caller's equal handles can be different streams: one for each thread, or a reused one.
+        if self.last_stream != stream || ![Stream(0), self.own_stream].contains(&stream) {
             // SAFETY: both handles are live.
             check(unsafe { sys::cuStreamWaitEvent(stream.raw(), self.finished, 0) }, "ordering streams")?;
             self.last_stream = stream;
@@ -197,9 +201,7 @@ impl Drop for Device {
         unsafe {
             if !self.finished.is_null() {
                 sys::cuEventSynchronize(self.finished);
-            }
-            for event in [self.finished, self.midway].into_iter().filter(|event| !event.is_null()) {
-                sys::cuEventDestroy_v2(event);
+                sys::cuEventDestroy_v2(self.finished);
             }
             for stream in [self.own_stream, self.side_stream].into_iter().filter(|stream| stream.0 != 0) {
                 sys::cuStreamDestroy_v2(stream.raw());
@@ -279,25 +281,44 @@ impl Queue<'_> {
         check(unsafe { sys::cuStreamSynchronize(self.stream.raw()) }, "waiting for the GPU")
     }
 
-    /// Notes the point that [`Self::download_midway`] waits for.
-    pub fn mark_midway(&self) -> Result<()> {
-        // SAFETY: both handles are live.
-        check(unsafe { sys::cuEventRecord(self.device.midway, self.stream.raw()) }, "recording an event")
+    /// Waits for a kernel to report under this ticket, and gives the report's other 32 bits. Watching
+    /// memory is quicker than any call, and doesn't wait for the kernels queued since.
+    pub fn await_report(&self, ticket: u32) -> Result<u32> {
+        let mut drained = false;
+        loop {
+            for _ in 0..1000 {
+                // SAFETY: the page is ours and aligned. The GPU writes the word in one store.
+                let report =
+                    unsafe { AtomicU64::from_ptr(self.device.pinned.cast()) }.load(Ordering::Acquire);
+                if report >> 32 == u64::from(ticket) {
+                    return Ok(report as u32);
+                }
+                std::hint::spin_loop();
+            }
+            ensure!(!drained, Internal, "the GPU finished without reporting");
+            // SAFETY: the stream is live.
+            match unsafe { sys::cuStreamQuery(self.stream.raw()) } {
+                CUresult::CUDA_ERROR_NOT_READY => {}
+                result => drained = check(result, "waiting for the GPU").map(|()| true)?,
+            }
+        }
     }
 
-    /// Reads what was ready at the mark, without waiting for the kernels queued since.
-    pub fn download_midway<T: Pod>(&self, from: Address, to: &mut [T]) -> Result<()> {
-        let side = self.device.side_stream;
-        // SAFETY: both handles are live.
-        check(unsafe { sys::cuStreamWaitEvent(side.raw(), self.device.midway, 0) }, "ordering streams")?;
-        download(side, from, to)
+    /// Reads what is known to be ready, without waiting for the kernels queued since.
+    pub fn download_now<T: Pod>(&self, from: Address, to: &mut [T]) -> Result<()> {
+        download(self.device.side_stream, from, to)
     }
 
     /// Gives the pinned buffer beside the queue. Wait before changing what an upload still reads.
     pub fn with_pinned<T>(&mut self, work: impl FnOnce(&Self, &mut [f32]) -> T) -> T {
         let Device { pinned, pinned_bytes, .. } = *self.device;
         // SAFETY: `reserve` made and zeroed the buffer, and `&mut self` lets only one borrow exist.
-        work(self, unsafe { std::slice::from_raw_parts_mut(pinned.cast(), pinned_bytes / size_of::<f32>()) })
+        work(self, unsafe {
+            std::slice::from_raw_parts_mut(
+                pinned.byte_add(REPORT_PAGE).cast(),
+                pinned_bytes / size_of::<f32>(),
+            )
+        })
     }
 }
 

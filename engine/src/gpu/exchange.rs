@@ -15,7 +15,9 @@ impl Session<'_> {
     /// Fetches these ids' rows into the staging area, and gives the positions of those with none.
     pub fn stage(&mut self, ids: &[i64], missing: Missing) -> Result<Vec<usize>> {
         let (host, staged, refusal) = (self.host, self.cache.args.staged, &mut self.refusal);
-        let (width, part_rows) = (host.shape.width(), PART_BYTES / host.shape.bytes());
+        // Equal parts, since a short one would have too few rows for all the threads.
+        let parts = (ids.len() * host.shape.bytes()).div_ceil(PART_BYTES);
+        let (width, part_rows) = (host.shape.width(), ids.len().div_ceil(parts));
         self.queue.with_pinned(|queue, pinned| {
             let mut absent = Vec::new();
             for (first, ids) in (0..).step_by(part_rows).zip(ids.chunks(part_rows)) {
@@ -36,15 +38,11 @@ impl Session<'_> {
     /// Caches the staged rows of a lookup. Like every way out of a window, it leaves the pinned
     /// buffer free.
     pub fn admit_existing(&mut self, window: &Args, absent: &[usize]) -> Result<()> {
-        let mut absent = absent.iter().peekable();
-        let existing =
-            (0..window.window_count).filter(|&number| absent.next_if_eq(&&(number as usize)).is_none());
-        let existing: Vec<_> = existing.collect();
         // Victims may be dirty, and a lookup never waits for the host to have room for them.
-        if existing.is_empty() || !self.host.has_room() {
+        if absent.len() == window.window_count as usize || !self.host.has_room() {
             return self.queue.wait();
         }
-        self.admit(window, &existing, CLEAN).map(drop)
+        self.admit(window, absent, CLEAN).map(drop)
     }
 
     /// Caches the staged rows of an update. Those that find no slot go back to the host.
@@ -52,27 +50,36 @@ impl Session<'_> {
         let host = self.host;
         host.store_rows(&[], &[], |_| Dirt::Dirty, created);
         host.wait_for_flusher();
-        let admitted = self.admit(window, &Vec::from_iter(0..window.window_count), window.dirty)?;
+        let admitted = self.admit(window, &[], window.dirty)?;
         let from = window.staged + (admitted * host.shape.bytes()) as u64;
         self.send_to_host(from, &ids[admitted..], |_| Dirt::Dirty)
     }
 
-    /// Gives slots to as many of the first `candidates` as it can, and says how many that was.
-    fn admit(&mut self, window: &Args, candidates: &[u32], new_dirt: u32) -> Result<usize> {
+    /// Gives slots to as many staged rows as it can, in order, and says how many that was.
+    fn admit(&mut self, window: &Args, skipped: &[usize], new_dirt: u32) -> Result<usize> {
         let (capacity, hand) = (self.cache.layout.capacity, self.cache.hand);
+        if hand >= capacity && self.cache.args.max_heat == 0 {
+            // No row has heat yet, so victims would be chosen blindly.
+            self.cache.args.max_heat = self.cache.max_heat;
+            return self.queue.wait().map(|()| 0);
+        }
+        let wanted = window.window_count as usize - skipped.len();
+        if !skipped.is_empty() {
+            let mut skipped = skipped.iter().peekable();
+            let others =
+                (0..window.window_count).filter(|&number| skipped.next_if_eq(&&(number as usize)).is_none());
+            self.queue.upload(window.candidates, &Vec::from_iter(others))?;
+        }
+        let candidates = if skipped.is_empty() { 0 } else { window.candidates };
         // The first turn of the clock finds only free slots. Later ones also pass warm rows.
-        let span = if hand < capacity {
-            candidates.len().min(capacity - hand)
-        } else {
-            capacity.min(2 * candidates.len())
-        };
+        let span = if hand < capacity { wanted.min(capacity - hand) } else { capacity.min(2 * wanted) };
         let sweep = Args { first_slot: (hand % capacity) as u32, count: span as u32, ..*window };
-        self.queue.upload(window.candidates, candidates)?;
         self.queue.launch(Kernel::ChooseVictims, span, &sweep)?;
         self.cache.hand += span;
-        let count = candidates.len().min(self.take_counters()?.victims as usize);
+        let count = wanted.min(self.take_counters()?.victims as usize);
 
-        let chosen = Args { slots: window.victims, count: count as u32, evict: 1, new_dirt, ..*window };
+        let chosen =
+            Args { slots: window.victims, count: count as u32, evict: 1, new_dirt, candidates, ..*window };
         if hand >= capacity {
             self.cache.stats.evictions += self.hand_over(&chosen)?;
         }
@@ -93,7 +100,7 @@ impl Session<'_> {
     pub fn hand_over(&mut self, args: &Args) -> Result<u64> {
         let mut all_evicted = 0;
         loop {
-            self.queue.launch(Kernel::HandOver, args.threads(args.count as usize), args)?;
+            self.queue.launch(Kernel::HandOver, args.count as usize, args)?;
             let Counters { handed, evicted, .. } = self.take_counters()?;
             all_evicted += u64::from(evicted);
             self.cache.stats.rows -= u64::from(evicted);

@@ -8,8 +8,10 @@ use super::args::{Args, Counters, FIRST_DIRTY, PIECE_TERMS};
 use super::driver::Address;
 use crate::config::Shape;
 
-/// A ref keeps one bit for itself.
-const MAX_SLOTS: usize = (1 << 31) - 1;
+/// A warp waits for its longest search, so a sparse index pays.
+const ENTRIES_PER_SLOT: usize = 3;
+/// Entries are numbered in 32 bits.
+const MAX_SLOTS: usize = u32::MAX as usize / ENTRIES_PER_SLOT;
 const ALIGNMENT: usize = 256;
 
 #[derive(Clone, Copy, Debug)]
@@ -65,9 +67,9 @@ impl Layout {
         Ok(layout(capacity))
     }
 
-    /// The row, two index entries, the id and the dirt.
+    /// The row, its index entries, the id, and a byte that covers the dirt.
     fn bytes_per_slot(&self) -> usize {
-        self.shape.bytes() + 2 * 16 + 8 + 1
+        self.shape.bytes() + ENTRIES_PER_SLOT * 16 + 8 + 1
     }
 
     pub fn place(&self, base: Address) -> Placed {
@@ -75,8 +77,8 @@ impl Layout {
         let end = std::cell::Cell::new(0);
         let take = |bytes: usize| base + end.replace(end.get() + bytes.next_multiple_of(ALIGNMENT)) as u64;
         let zeroed = Args {
-            index: take(2 * capacity * 16),
-            slot_dirt: take(capacity),
+            index: take(ENTRIES_PER_SLOT * capacity * 16),
+            slot_dirt: take(capacity.div_ceil(16) * 4),
             leader_table: take(2 * max_ids * 4),
             term_counts: take(max_ids * 4),
             counters: take(size_of::<Counters>()),
@@ -104,7 +106,7 @@ impl Layout {
             outbox_ids: take(stage_rows * 8),
             outbox_dirt: take(stage_rows),
             outbox: take(stage_rows * shape.bytes()),
-            index_len: 2 * capacity as u32,
+            index_len: (ENTRIES_PER_SLOT * capacity) as u32,
             capacity: capacity as u32,
             stage_rows: stage_rows as u32,
             dimension: shape.dimension as u32,

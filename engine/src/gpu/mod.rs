@@ -47,6 +47,7 @@ struct Cache {
     layout: Layout,
     args: Args,
     inbox: Inbox,
+    /// For `args`, once the cache is full. Until then heat would cost a write an id for nothing.
     max_heat: u32,
     /// The next slot that eviction looks at, counting on through every turn of the clock.
     hand: usize,
@@ -77,6 +78,7 @@ impl GpuTier {
         let cache = Cache {
             layout,
             args: Args {
+                report: device.report_address(),
                 salt: RandomState::new().hash_one(0),
                 first_heat: (max_heat == 1).into(),
                 ..placed.args

@@ -19,8 +19,13 @@ impl Session<'_> {
     ) -> Result<Batch> {
         let inbox = self.cache.inbox;
         self.queue.upload(inbox.ids, &ids[positions.clone()])?;
-        let mut batch =
-            Batch { ids: inbox.ids, id_count: positions.len(), rows: inbox.rows, ..Batch::default() };
+        let mut batch = Batch {
+            ids: inbox.ids,
+            id_count: positions.len(),
+            rows: inbox.rows,
+            checked: true,
+            ..Batch::default()
+        };
         if let Some((bags, offsets)) = bags {
             self.queue.upload(inbox.offsets, offsets)?;
             batch.bags = Some((inbox.offsets, offsets.len()));

@@ -46,9 +46,9 @@ mod on_a_card {
     use super::*;
 
     #[test]
-    fn matches_a_plain_map_with_batches_of_a_million() {
-        model::run_large(json!({"gpu": {"size": "2Gi"}}), 16, "sgd", 300_000, 1 << 20);
-        model::run_large(json!({"gpu": {"rows": 50_000}}), 64, "rowwiseAdagrad", 200_000, 100_000);
+    fn matches_a_plain_map_with_batches_that_fill_the_card() {
+        model::run_large(json!({"gpu": {"size": "2Gi"}}), 4, "sgd", 50_000, 200_000);
+        model::run_large(json!({"gpu": {"rows": 10_000}}), 64, "rowwiseAdagrad", 40_000, 30_000);
     }
 
     #[test]

@@ -131,16 +131,20 @@ impl Bucket {
     /// Removes checkpoints, then the files that no other one needs. No upload may run meanwhile,
     /// since it could be counting on one of those files.
     pub async fn delete(&self, doomed: &[CheckpointId]) -> Result<()> {
+        let hashes =
+            |manifest: CheckpointManifest| manifest.shards.into_iter().flatten().map(|file| file.hash);
         let (mut needed, mut released) = (HashSet::new(), HashSet::new());
+        for id in doomed {
+            // A damaged manifest can be deleted too. Its files go when they are old.
+            released.extend(self.manifest(id).await.into_iter().flat_map(hashes));
+            self.remove(&self.manifest_path(id)).await?;
+        }
         for id in self.checkpoint_ids().await? {
-            let hashes =
-                |manifest: CheckpointManifest| manifest.shards.into_iter().flatten().map(|file| file.hash);
-            if doomed.contains(&id) {
-                // A damaged manifest can be deleted too. Its files go when they are old.
-                released.extend(self.manifest(&id).await.into_iter().flat_map(hashes));
-                self.remove(&self.manifest_path(&id)).await?;
-            } else {
-                needed.extend(hashes(self.manifest(&id).await?));
+            match self.manifest(&id).await {
+                Ok(manifest) => needed.extend(hashes(manifest)),
+                // Nothing can be restored from it, so it mustn't keep every file for ever.
+                Err(error) if error.code == Code::Corrupt => tracing::warn!("{error}"),
+                Err(error) => return Err(error),
             }
         }
         let files: Vec<_> =

@@ -89,7 +89,7 @@ impl Catalog {
             }
             counts.listed += u32::from(!named);
             counts.local += u32::from(checkpoint.local);
-            let drop_local = checkpoint.local && counts.local > policy.local_copies();
+            let drop_local = checkpoint.local && counts.local > policy.keep_local;
             if (!named && counts.listed > policy.keep) || (drop_local && is_only_copy) {
                 doomed.push(checkpoint.id.clone());
             } else if drop_local {

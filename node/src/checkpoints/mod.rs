@@ -16,13 +16,14 @@ use embank_api::checkpoint::{
 };
 use embank_api::{Code, Context, Result, ensure, spec};
 use embank_client::route::Guards;
-use embank_engine::durable;
+use embank_engine::{Shard, durable};
 use jiff::{SignedDuration, Timestamp};
 use tokio::sync::{Mutex, Notify, watch};
 use tokio::task::{JoinSet, block_in_place};
 
 use crate::bucket::Bucket;
-use crate::place::{Order, Shards, Size};
+use crate::place::{Order, Size};
+use crate::shards::Shards;
 use catalog::{Catalog, Entry};
 
 /// Each one pins files on every shard until it is uploaded.
@@ -86,8 +87,8 @@ impl Coordinator {
     pub async fn stop(&self) {
         let mut tasks = std::mem::take(&mut *self.tasks.lock());
         tasks.shutdown().await;
-        // A cut that was asked for ends before the shards close.
-        drop(self.cutting.lock().await);
+        // A cut that was asked for gets a moment to end, but a silent peer mustn't keep the shards open.
+        let _ = tokio::time::timeout(RETRY_PAUSE, self.cutting.lock()).await;
     }
 
     /// Others see a change only once it is durable.
@@ -262,7 +263,7 @@ impl Coordinator {
             let membership = &self.shards.membership;
             let manifest = CheckpointManifest {
                 format: MANIFEST_FORMAT,
-                table: membership.table.clone(),
+                table: membership.in_bucket(self.shards.local().next().map_or(0, Shard::birth)),
                 layout: membership.layout,
                 checkpoint: Checkpoint { state, url, local: false, ..checkpoint.clone() },
                 shards,

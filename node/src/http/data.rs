@@ -7,7 +7,7 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderValue, header};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use embank_api::request::{Lookup, Missing, WriteKind};
+use embank_api::request::{Bags, Lookup, Missing, Write, WriteKind};
 use embank_api::wire::{JSON, MAX_BODY_BYTES, Message, SAFETENSORS, json, tensors};
 use embank_api::{Code, Result, ensure};
 use embank_client::route::{self, Destination};
@@ -82,6 +82,24 @@ fn check_reply_fits(bytes: usize) -> Result<()> {
     Ok(())
 }
 
+/// Counts the parts that a request is split into. A bag has a row in each shard that it touches.
+fn count_parts(
+    app: &App,
+    shards: usize,
+    ids: &[i64],
+    bags: Option<&Bags>,
+    dimension: usize,
+) -> Result<Counted<()>> {
+    let rows = bags.map_or(ids.len(), |bags| ids.len().min(bags.offsets.len() * shards));
+    let bytes = if shards > 1 { size_of_val(ids) + rows * dimension * size_of::<f32>() } else { 0 };
+    ensure!(
+        bytes <= MAX_BODY_BYTES,
+        TooLarge,
+        "split among the shards, this would be {bytes} bytes, over 256 MiB"
+    );
+    app.budget.count(bytes, || ())
+}
+
 pub(super) async fn lookup(State(app): State<Arc<App>>, target: Target, request: Request) -> Reply {
     let payload = Payload::read(&app, request).await?;
     let lookup = payload.decode()?.into_lookup()?;
@@ -105,6 +123,7 @@ pub(super) async fn lookup(State(app): State<Arc<App>>, target: Target, request:
         return Ok((epoch_header, headers, body).into_response());
     }
 
+    let _parts = count_parts(&app, places.len(), &lookup.ids, lookup.bags.as_ref(), dimension)?;
     // The header and the numbers share one buffer, which goes to the socket as it is.
     let mut reply = app.budget.count(bytes, || vec![0.0_f32; bytes / size_of::<f32>()])?;
     let (reply_head, values) = reply.contents.split_at_mut(head.len() / size_of::<f32>());
@@ -172,7 +191,15 @@ pub(super) async fn write(
     let payload = Payload::read(&app, request).await?;
     let dimension = target.table.dimension();
     let write = payload.decode()?.into_write(kind, dimension)?;
-    route::write(target.table.places(target.shard)?, dimension, &write, target.guards()).await?;
+    let places = target.table.places(target.shard)?;
+    let _parts = match &write {
+        Write::Update(update) => {
+            count_parts(&app, places.len(), &update.ids, update.bags.as_ref(), dimension)?
+        }
+        Write::Put { ids, .. } => count_parts(&app, places.len(), ids, None, dimension)?,
+        Write::Delete { ids } => count_parts(&app, places.len(), ids, None, 0)?,
+    };
+    route::write(places, dimension, &write, target.guards()).await?;
     Ok(payload.acknowledge(&target))
 }
 

@@ -160,9 +160,14 @@ impl FromRequestParts<Arc<App>> for Target {
         let mut path = path.iter().map(|(_, value)| value);
         let table = app.table(path.next().unwrap_or_default())?;
         let seen_epoch = parse_header(parts, EPOCH_HEADER)?;
+        let (item, shard) = (path.next().unwrap_or_default().to_owned(), parse_header(parts, SHARD_HEADER)?);
+        // A client's first epoch must be the whole table's. Peers and routing clients aren't told theirs here.
+        if seen_epoch.is_none() && shard.is_none() && item.is_empty() {
+            table.meet_peers().await;
+        }
         Ok(Self {
-            item: path.next().unwrap_or_default().into(),
-            shard: parse_header(parts, SHARD_HEADER)?,
+            item,
+            shard,
             retry_key: retry_key(parts)?,
             epoch: table.admit(seen_epoch)?,
             seen_epoch,
