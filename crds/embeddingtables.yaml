@@ -107,6 +107,7 @@ spec:
               checkpoints:
                 default:
                   keep: 10
+                  keepLocal: 2
                 description: When checkpoints are taken, where they go and how many stay.
                 properties:
                   keep:
@@ -116,12 +117,12 @@ spec:
                     minimum: 0.0
                     type: integer
                   keepLocal:
+                    default: 2
                     description: |-
-                      How many unnamed checkpoints stay on the shards' volumes. Defaults to 2 with a bucket, and
-                      to `keep` without one, where the volumes hold the only copy.
+                      How many checkpoints stay on the shards' volumes. Without a bucket those are the only copies,
+                      so named ones stay besides.
                     format: uint32
                     minimum: 0.0
-                    nullable: true
                     type: integer
                   objectStore:
                     description: The bucket that checkpoints are uploaded to.
@@ -991,6 +992,12 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              created:
+                default: false
+                description: |-
+                  Whether the table has ever been ready. From then on, a shard with an empty volume has lost its
+                  data, and doesn't start.
+                type: boolean
               lastCheckpoint:
                 description: The newest complete checkpoint.
                 nullable: true
