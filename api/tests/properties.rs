@@ -73,6 +73,14 @@ proptest! {
     }
 
     #[test]
+    fn a_header_is_found_however_the_body_is_cut(chunk_bytes in 1..200_usize) {
+        let (expected, numbers) = (tensors::values_header(3, 2), [7; 24]);
+        let (body, mut header) = ([&expected[..], &numbers].concat(), Vec::new());
+        let rest = Vec::from_iter(body.chunks(chunk_bytes).flat_map(|chunk| tensors::take_header(&mut header, chunk).to_vec()));
+        prop_assert_eq!((header, rest), (expected, numbers.to_vec()));
+    }
+
+    #[test]
     fn json_keeps_every_bit_of_a_row(bits in vec(any::<u32>(), 0..30)) {
         let values = Vec::from_iter(bits.into_iter().map(f32::from_bits).filter(|value| value.is_finite()));
         let decoded = json::decode(&json::encode_values(&values, 1)?)?.values.unwrap();

@@ -1,7 +1,7 @@
 use embank_api::request::{Lookup, Write};
 use embank_api::split::Distinct;
 use embank_api::wire::{MAX_BODY_BYTES, Message, SAFETENSORS, SHARD_HEADER, tensors};
-use embank_api::{Result, ensure};
+use embank_api::{Code, Result, ensure};
 use reqwest::Method;
 
 use crate::route::{Destination, Guards};
@@ -31,37 +31,44 @@ impl RemoteShard {
         call.epoch(epoch).body(SAFETENSORS, body)
     }
 
-    async fn fetch(&self, lookup: &Lookup<'_>, epoch: Option<u64>, out: &mut [f32]) -> Result<()> {
+    /// Fills `out`, and shows `progress` the whole rows so far as they arrive. A retry starts again.
+    async fn fetch(
+        &self,
+        lookup: &Lookup<'_>,
+        epoch: Option<u64>,
+        out: &mut [f32],
+        mut progress: impl FnMut(&[f32]),
+    ) -> Result<()> {
         let message = Message::of_lookup(lookup);
         self.check_fits(&message)?;
         let call = self.post("lookup", &message, epoch);
         let mut retries = call.retries();
-        while let Err(error) = self.receive_values(&call, out).await {
+        while let Err(error) = self.receive_values(&call, out, &mut progress).await {
             retries.pause_or_fail(error).await?;
         }
         Ok(())
     }
 
-    /// Copies the numbers into `out` as they arrive.
-    async fn receive_values(&self, call: &Call<'_>, out: &mut [f32]) -> Result<()> {
+    async fn receive_values(
+        &self,
+        call: &Call<'_>,
+        out: &mut [f32],
+        progress: &mut impl FnMut(&[f32]),
+    ) -> Result<()> {
+        let (url, dimension, rows) = (self.node.url(), self.dimension, out.len() / self.dimension);
+        let unexpected =
+            || Code::Internal.error(format!("{url} didn't answer with {rows} rows of {dimension} numbers"));
         let mut response = call.attempt().await?;
-        let rows = out.len() / self.dimension;
-        let mut rest: &mut [u8] = bytemuck::cast_slice_mut(out);
-        let header_bytes =
-            response.content_length().and_then(|bytes| (bytes as usize).checked_sub(rest.len()));
-        let (url, dimension) = (self.node.url(), self.dimension);
-        let mut header = Vec::new();
+        let (mut header, mut filled) = (Vec::new(), 0);
         while let Some(chunk) = response.chunk().await.map_err(|error| call.failure(error))? {
-            let Some(header_bytes) = header_bytes else { break };
-            let (head, numbers) = chunk.split_at(chunk.len().min(header_bytes - header.len()));
-            header.extend_from_slice(head);
-            let (filled, unfilled) = rest.split_at_mut(numbers.len());
-            filled.copy_from_slice(numbers);
-            rest = unfilled;
+            let numbers = tensors::take_header(&mut header, &chunk);
+            let room = bytemuck::cast_slice_mut::<_, u8>(out).get_mut(filled..filled + numbers.len());
+            room.ok_or_else(unexpected)?.copy_from_slice(numbers);
+            filled += numbers.len();
+            progress(&out[..filled / size_of::<f32>() / dimension * dimension]);
         }
-        let expected = rest.is_empty() && tensors::is_values_header(&header, rows, dimension);
-        ensure!(expected, Internal, "{url} didn't answer with {rows} rows of {dimension} numbers");
-        Ok(())
+        let expected = filled == size_of_val(out) && tensors::is_values_header(&header, rows, dimension);
+        expected.then_some(()).ok_or_else(unexpected)
     }
 
     /// A node would hang up on a larger body, which looks like a failure worth retrying.
@@ -87,16 +94,20 @@ impl Destination for RemoteShard {
         let Some(Distinct { ids, index_of }) =
             distinct.filter(|distinct| distinct.ids.len() * 5 < lookup.ids.len() * 4)
         else {
-            return self.fetch(lookup, epoch, out).await;
+            return self.fetch(lookup, epoch, out, |_| {}).await;
         };
         let width = self.dimension;
         let fewer = Lookup { missing: lookup.missing, ..Lookup::of(&ids) };
-        self.fetch(&fewer, epoch, &mut out[..ids.len() * width]).await?;
-        // An id's index is never above its position, so working backwards overwrites nothing needed.
-        for (position, &index) in index_of.iter().enumerate().rev() {
-            out.copy_within(index as usize * width..(index as usize + 1) * width, position * width);
-        }
-        Ok(())
+        // Ids come in the order of their first position, so `out` fills while the rest is on its way.
+        let mut unfilled = out.chunks_exact_mut(width).zip(index_of).peekable();
+        let spread = |rows: &[f32]| {
+            while let Some((row, index)) =
+                unfilled.next_if(|(_, index)| (*index as usize) * width < rows.len())
+            {
+                row.copy_from_slice(&rows[index as usize * width..][..width]);
+            }
+        };
+        self.fetch(&fewer, epoch, &mut vec![0.0; ids.len() * width], spread).await
     }
 
     fn check_write(&self, write: &Write) -> Result<()> {

@@ -94,6 +94,19 @@ pub fn values_header(rows: usize, dimension: usize) -> Vec<u8> {
     header.to_bytes()
 }
 
+/// For a body that arrives in chunks: moves what belongs to the header there, and gives the rest.
+pub fn take_header<'a>(header: &mut Vec<u8>, mut chunk: &'a [u8]) -> &'a [u8] {
+    // Once for the length, and once for what it announces.
+    for _ in 0..2 {
+        let announced =
+            header.first_chunk().map_or(0, |length| u64::from_le_bytes(*length).min(MAX_HEADER_BYTES));
+        let (taken, rest) = chunk.split_at(chunk.len().min(8 + announced as usize - header.len()));
+        header.extend_from_slice(taken);
+        chunk = rest;
+    }
+    chunk
+}
+
 /// Whether `header` says what [`values_header`] would, however it is spaced and ordered.
 pub fn is_values_header(header: &[u8], rows: usize, dimension: usize) -> bool {
     let expected = values_header(rows, dimension);
