@@ -141,7 +141,8 @@ def all_on_gpu(load: Workload, table: embank.Table, batch: int) -> None:
     for name in DISTRIBUTIONS:
         load.measure("G4", name, batch, our_step, their_step)
     # The two sides round their sums differently, and the next lookups are checked closely.
-    load.dense.copy_(torch.cat([table.lookup(ids) for ids in load.ids.split(BATCH)]))
+    for ids, rows in zip(load.ids.split(BATCH), load.dense.split(BATCH), strict=True):
+        rows.copy_(table.lookup(ids))
 
 
 def mostly_on_host(load: Workload, table: embank.Table) -> None:

@@ -71,7 +71,7 @@ impl Tuning {
             // A trim may write every cached row, so a larger cache is trimmed less often.
             journal_bytes: cache_bytes.clamp(64 << 20, 4 << 30),
             run_bytes: (cache_bytes / 16).clamp(16 << 20, 64 << 20) as usize,
-            chunk_rows: ((16 << 20) / row_bytes).min(1 << 17),
+            chunk_rows: ((32 << 20) / row_bytes).min(1 << 17),
             retry_keys: 1 << 22,
         }
     }

@@ -17,7 +17,7 @@ use crate::config::Shape;
 /// Mostly for index and filter blocks: rows are cached above.
 const BLOCK_CACHE_BYTES: usize = 128 << 20;
 const FILE_BYTES: u64 = 64 << 20;
-const COMPACT_AT_FILES: i32 = 12;
+const COMPACT_AT_FILES: i32 = 20;
 /// Every file in level 0 costs each read a filter check, and ingestion has no stall of its own.
 const STALL_AT_FILES: u64 = 48;
 
@@ -53,6 +53,8 @@ fn options() -> Options {
     options.set_level_zero_file_num_compaction_trigger(COMPACT_AT_FILES);
     options.set_level_zero_slowdown_writes_trigger(2 * STALL_AT_FILES as i32);
     options.set_level_zero_stop_writes_trigger(2 * STALL_AT_FILES as i32);
+    // A whole file reaching the disk at once would hold up the journal's syncs.
+    options.set_bytes_per_sync(1 << 20);
     options.set_max_open_files(512);
     options.set_log_level(LogLevel::Warn);
     options.set_keep_log_file_num(1);

@@ -1,4 +1,6 @@
 use std::num::NonZero;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
 
 use embank_api::{Code, Context, Result};
 use parking_lot::Mutex;
@@ -8,6 +10,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 const READ_THREADS: usize = 16;
 /// Below this many numbers a part is done sooner than a sleeping thread wakes.
 const MIN_NUMBERS_PER_THREAD: usize = 1 << 17;
+const SPIN_TIME: Duration = Duration::from_micros(200);
 
 /// The threads that the shards of a process share. Work given to them never takes a shard's
 /// locks, because the thread that waits for it may hold one.
@@ -28,7 +31,7 @@ impl Workers {
         // A row costs a cache miss however narrow it is.
         let threads = (rows * dimension.max(32) / MIN_NUMBERS_PER_THREAD).min(self.compute.threads());
         // More parts than threads, so that one which wakes late takes less.
-        rows.div_ceil(if threads > 1 { threads * 4 } else { 1 }).max(1)
+        rows.div_ceil(if threads > 1 { threads * 8 } else { 1 }).max(1)
     }
 }
 
@@ -55,23 +58,45 @@ impl Pool {
         parts: impl Iterator<Item = P>,
         work: impl Fn(P) -> R + Sync,
     ) -> Vec<R> {
+        let mut results = Vec::new();
+        self.run(parts.enumerate(), |(number, part)| (number, work(part)), |result| results.push(result));
+        results.sort_unstable_by_key(|(number, _)| *number);
+        results.into_iter().map(|(_, result)| result).collect()
+    }
+
+    /// Runs `work` on every part. The calling thread gives each result to `done` as it comes.
+    pub fn run<P: Send, R: Send>(
+        &self,
+        parts: impl Iterator<Item = P>,
+        work: impl Fn(P) -> R + Sync,
+        mut done: impl FnMut(R),
+    ) {
         let parts: Vec<P> = parts.collect();
         let Some(helpers) = self.helpers.as_ref().filter(|_| parts.len() > 1) else {
-            return parts.into_iter().map(work).collect();
+            return parts.into_iter().map(work).for_each(done);
         };
-        let helper_count = helpers.current_num_threads().min(parts.len().div_ceil(4));
-        let mut results: Vec<Option<R>> = parts.iter().map(|_| None).collect();
-        let remaining = Mutex::new(parts.into_iter().zip(&mut results));
-        let drain = || {
-            for (part, result) in std::iter::from_fn(|| remaining.lock().next()) {
-                *result = Some(work(part));
-            }
-        };
+        let helper_count = helpers.current_num_threads().min(parts.len().div_ceil(8));
+        let remaining = Mutex::new(parts.into_iter());
+        let take_turns = || std::iter::from_fn(|| remaining.lock().next()).map(&work);
         helpers.in_place_scope(|scope| {
-            (0..helper_count).for_each(|_| scope.spawn(|_| drain()));
-            drain();
+            let (sender, results) = mpsc::channel();
+            for sender in std::iter::repeat_n(sender, helper_count) {
+                scope.spawn(move |_| take_turns().for_each(|result| drop(sender.send(result))));
+            }
+            for result in take_turns() {
+                done(result);
+                results.try_iter().for_each(&mut done);
+            }
+            // The last parts are nearly done, and waking from sleep would take longer than they do.
+            let patience = Instant::now() + SPIN_TIME;
+            while Instant::now() < patience {
+                match results.try_recv() {
+                    Ok(result) => done(result),
+                    Err(mpsc::TryRecvError::Empty) => std::hint::spin_loop(),
+                    Err(mpsc::TryRecvError::Disconnected) => break,
+                }
+            }
+            results.into_iter().for_each(done);
         });
-        drop(remaining);
-        results.into_iter().flatten().collect()
     }
 }

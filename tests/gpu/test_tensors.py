@@ -49,13 +49,14 @@ def test_training_matches_pytorch(manifest, tmp_path, durability, dimension, cac
             offsets = torch.cat(
                 [cuda([0]), torch.randint(count + 1, (count // 9,), device="cuda").sort().values]
             )
-            weights = torch.rand(count, device="cuda") if weighted else None
+            weights = (4 * torch.rand(count, device="cuda")).round() / 4 if weighted else None
             expected = functional.embedding_bag(
                 numbers, dense, offsets, mode=mode, per_sample_weights=weights.double() if weighted else None
             )
             pooled = table.lookup(ids[numbers], offsets, mode, weights)
             torch.testing.assert_close(pooled, expected.float(), rtol=1e-4, atol=1e-4)
-            gradients = torch.randn_like(pooled)
+            # Eighths sum exactly, so that an id with 60,000 terms still allows a close check.
+            gradients = (8 * torch.randn_like(pooled)).round() / 8
             table.update(ids[numbers], gradients, offsets, mode, weights)
             expected.backward(gradients.double())
             reference.step()

@@ -70,10 +70,17 @@ impl Session<'_> {
             self.queue.zero(args.leader_table, 2 * args.count as usize * size_of::<u32>())?;
         }
         let (invalid, misses) = (report >> 31 != 0, report & (u32::MAX >> 1));
-        let mut missed = vec![0; misses as usize];
-        if misses > 0 {
-            self.queue.download_now(args.missed_ids, &mut missed)?;
-        }
+        let mut missed = Vec::with_capacity(misses as usize);
+        self.queue.with_pinned(|queue, pinned| {
+            // A copy into pageable memory would be several times slower.
+            let pinned: &mut [i64] = bytemuck::cast_slice_mut(pinned);
+            while missed.len() < misses as usize {
+                let len = pinned.len().min(misses as usize - missed.len());
+                queue.download_now(args.missed_ids + size_of_val(&missed[..]) as u64, &mut pinned[..len])?;
+                missed.extend_from_slice(&pinned[..len]);
+            }
+            Ok(())
+        })?;
         Ok((!invalid).then_some(missed))
     }
 

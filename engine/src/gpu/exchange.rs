@@ -8,30 +8,22 @@ use super::Session;
 use super::args::{Args, CLEAN, Counters, Kernel};
 use crate::memory::Dirt;
 
-/// One part of a window crosses the bus while the host gathers the next.
-const PART_BYTES: usize = 8 << 20;
-
 impl Session<'_> {
     /// Fetches these ids' rows into the staging area, and gives the positions of those with none.
     pub fn stage(&mut self, ids: &[i64], missing: Missing) -> Result<Vec<usize>> {
         let (host, staged, refusal) = (self.host, self.cache.args.staged, &mut self.refusal);
-        // Equal parts, since a short one would have too few rows for all the threads.
-        let parts = (ids.len() * host.shape.bytes()).div_ceil(PART_BYTES);
-        let (width, part_rows) = (host.shape.width(), ids.len().div_ceil(parts));
+        let width = host.shape.width();
         self.queue.with_pinned(|queue, pinned| {
-            let mut absent = Vec::new();
-            for (first, ids) in (0..).step_by(part_rows).zip(ids.chunks(part_rows)) {
-                let rows = &mut pinned[first * width..][..ids.len() * width];
-                match host.read_rows(ids, missing, width, rows) {
-                    Ok(in_part) => absent.extend(in_part.into_iter().map(|position| first + position)),
-                    Err(error) => {
-                        queue.wait()?;
-                        return Err(refusal.insert(error).clone());
-                    }
-                }
-                queue.upload(staged + (first * host.shape.bytes()) as u64, rows)?;
-            }
-            Ok(absent)
+            let mut uploads = Ok(());
+            // Each stretch crosses the bus while the host's threads gather the others.
+            let absent =
+                host.read_rows(ids, missing, width, &mut pinned[..ids.len() * width], |first, rows| {
+                    uploads = uploads
+                        .clone()
+                        .and_then(|()| queue.upload(staged + (first * host.shape.bytes()) as u64, rows));
+                });
+            uploads?;
+            absent.or_else(|error| queue.wait().and_then(|()| Err(refusal.insert(error).clone())))
         })
     }
 

@@ -68,9 +68,10 @@ struct Session<'a> {
 impl GpuTier {
     pub fn open(spec: &GpuCache, host: &Host) -> Result<Self> {
         let layout = Layout::new(host.shape, spec.budget(), host.chunk_rows)?;
+        // It carries ids too.
+        let pinned_bytes = (layout.stage_rows * layout.shape.bytes()).next_multiple_of(size_of::<i64>());
         let mut device = Device::open()?;
-        let placed =
-            layout.place(device.reserve(layout.place(0).bytes, layout.stage_rows * layout.shape.bytes())?);
+        let placed = layout.place(device.reserve(layout.place(0).bytes, pinned_bytes)?);
         let queue = device.begin(device.own_stream)?;
         queue.zero(placed.args.index, placed.zeroed_bytes).and_then(|()| queue.wait())?;
         drop(queue);

@@ -8,7 +8,7 @@ use crate::Moment;
 use crate::memory::Dirt;
 
 /// Fewer keys than this aren't worth waking a thread for.
-const MIN_KEYS_PER_READ: usize = 16;
+const MIN_KEYS_PER_READ: usize = 8;
 
 pub(super) struct Fetch {
     pub ids: Vec<i64>,
@@ -45,7 +45,7 @@ impl Host {
     pub(super) fn finish_fetch(&self, fetch: &mut Fetch) -> Result<()> {
         let (width, reads) = (self.shape.width(), &self.workers.reads);
         fetch.unanswered.sort_unstable();
-        let part_len = fetch.unanswered.len().div_ceil(4 * reads.threads()).max(MIN_KEYS_PER_READ);
+        let part_len = fetch.unanswered.len().div_ceil(8 * reads.threads()).max(MIN_KEYS_PER_READ);
         let parts = reads.map(fetch.unanswered.chunks(part_len), |part| -> Result<_> {
             let (mut positions, mut numbers) = (Vec::new(), Vec::<f32>::new());
             self.store.read(part.iter().map(|entry| entry.0), |at, row| {

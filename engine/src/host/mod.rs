@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use embank_api::status::CacheStats;
 use embank_api::{Code, Error, Result};
-use parking_lot::{Condvar, Mutex, RwLock};
+use parking_lot::{Condvar, Mutex, RwLock, RwLockWriteGuard};
 
 use crate::config::Shape;
 use crate::maths::Initial;
@@ -114,7 +114,8 @@ impl Host {
         let mut tiers = self.tiers.write();
         let result = edit(&mut tiers);
         let sealed = tiers.queue.seal_if_full();
-        drop(tiers);
+        // A sweep comes straight back for the lock, and would otherwise get it before a waiting lookup.
+        RwLockWriteGuard::unlock_fair(tiers);
         if sealed {
             self.signal(|_| {});
         }

@@ -6,30 +6,39 @@ use embank_api::request::{Bags, Lookup, Missing};
 use embank_api::split::Distinct;
 use embank_api::{Code, Result};
 
-use super::Host;
+use parking_lot::RwLockReadGuard;
+
+use super::{Host, Tiers};
 use crate::maths::{add_scaled, with_simd};
 
 impl Host {
     pub fn lookup(&self, lookup: &Lookup, out: &mut [f32]) -> Result<()> {
         match &lookup.bags {
-            None => self.read_rows(&lookup.ids, lookup.missing, self.shape.dimension, out).map(drop),
+            None => {
+                self.read_rows(&lookup.ids, lookup.missing, self.shape.dimension, out, |_, _| {}).map(drop)
+            }
             Some(bags) => self.pool(&lookup.ids, bags, lookup.missing, out),
         }
     }
 
     /// Copies `width` numbers of each row: its weights, or those and its state. Gives the positions
-    /// of the ids that have no row.
+    /// of the ids that have no row. `ready` sees each stretch of `out`, with its first position, as
+    /// soon as that is final.
     pub fn read_rows(
         &self,
         ids: &[i64],
         missing: Missing,
         width: usize,
         out: &mut [f32],
+        mut ready: impl FnMut(usize, &[f32]),
     ) -> Result<Vec<usize>> {
         let mut absent = Vec::new();
         let chunks = ids.chunks(self.chunk_rows).zip(out.chunks_mut(self.chunk_rows * width));
-        for (number, (ids, out)) in chunks.enumerate() {
-            let in_chunk = self.read_chunk(ids, width, out)?;
+        for (first, (ids, out)) in (0..).step_by(self.chunk_rows).zip(chunks) {
+            let tiers = self.tiers.read();
+            let (missed, unfinished) =
+                self.read_cached(&tiers, ids, width, out, |at, rows| ready(first + at, rows));
+            let in_chunk = self.read_missed(tiers, ids, missed, width, out)?;
             if let (Missing::Error, Some(&first)) = (missing, in_chunk.first()) {
                 return Err(Code::RowNotFound.error(format!("id {} has no row", ids[first])));
             }
@@ -38,7 +47,10 @@ impl Host {
                     self.initial.fill(ids[position], &mut out[position * width..][..self.shape.dimension]);
                 });
             }
-            absent.extend(in_chunk.into_iter().map(|position| number * self.chunk_rows + position));
+            unfinished
+                .into_iter()
+                .for_each(|part| ready(first + part.start, &out[part.start * width..part.end * width]));
+            absent.extend(in_chunk.into_iter().map(|position| first + position));
         }
         Ok(absent)
     }
@@ -54,23 +66,50 @@ impl Host {
         Ok(())
     }
 
-    /// Leaves zeros for the ids that have no row, and gives their positions.
-    fn read_chunk(&self, ids: &[i64], width: usize, out: &mut [f32]) -> Result<Vec<usize>> {
-        let tiers = self.tiers.read();
+    /// Gives the positions that were missed, in order, and the stretches that have some.
+    fn read_cached(
+        &self,
+        tiers: &Tiers,
+        ids: &[i64],
+        width: usize,
+        out: &mut [f32],
+        mut ready: impl FnMut(usize, &[f32]),
+    ) -> (Vec<usize>, Vec<Range<usize>>) {
         let part_rows = self.workers.part_rows(ids.len(), width);
-        let parts = ids.chunks(part_rows).zip(out.chunks_mut(part_rows * width)).enumerate();
-        let missed = self.workers.compute.map(parts, |(part, (ids, out))| {
-            let mut reader = tiers.memory.read(ids);
-            reader.copy(width, out);
-            reader.missed.iter_mut().for_each(|position| *position += part * part_rows);
-            reader.missed
-        });
-        let mut missed = missed.concat();
+        let parts =
+            (0..).step_by(part_rows).zip(ids.chunks(part_rows).zip(out.chunks_mut(part_rows * width)));
+        let mut with_misses = Vec::new();
+        self.workers.compute.run(
+            parts,
+            |(first, (ids, out))| {
+                let reader = tiers.memory.read(ids);
+                reader.copy(width, out);
+                (first..first + ids.len(), reader.missed, out)
+            },
+            |(part, missed, out)| {
+                if missed.is_empty() { ready(part.start, out) } else { with_misses.push((part, missed)) }
+            },
+        );
+        with_misses.sort_unstable_by_key(|(part, _)| part.start);
+        let missed = Vec::from_iter(
+            with_misses.iter().flat_map(|(part, missed)| missed.iter().map(|at| part.start + at)),
+        );
         self.count(ids.len(), missed.len());
+        (missed, with_misses.into_iter().map(|(part, _)| part).collect())
+    }
+
+    /// Leaves zeros for the ids that have no row, and gives their positions.
+    fn read_missed(
+        &self,
+        tiers: RwLockReadGuard<Tiers>,
+        ids: &[i64],
+        mut missed: Vec<usize>,
+        width: usize,
+        out: &mut [f32],
+    ) -> Result<Vec<usize>> {
         if missed.is_empty() {
             return Ok(missed);
         }
-
         let distinct = Distinct::of(&missed.iter().map(|&position| ids[position]).collect::<Vec<_>>());
         let mut fetch = self.begin_fetch(&tiers, distinct.ids);
         drop(tiers);
@@ -169,7 +208,7 @@ impl Host {
             }
             let chunk_ids: Vec<_> = chunk.iter().map(|&(_, position)| ids[position]).collect();
             rows.resize(chunk.len() * dimension, 0.0);
-            self.read_rows(&chunk_ids, missing, dimension, &mut rows)?;
+            self.read_rows(&chunk_ids, missing, dimension, &mut rows, |_, _| {})?;
             with_simd!(
                 |simd| for (&(bag, position), row) in chunk.iter().zip(rows.chunks_exact(dimension)) {
                     add_scaled(simd, &mut out[bag * dimension..][..dimension], bags.weight(position), row);
