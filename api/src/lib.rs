@@ -8,6 +8,7 @@ pub mod manifest;
 pub mod request;
 pub mod spec;
 pub mod split;
+pub mod stats;
 pub mod status;
 pub mod wire;
 

@@ -143,6 +143,23 @@ pub enum Write<'a> {
     Put { ids: Cow<'a, [i64]>, values: Cow<'a, [f32]> },
     Update(Update<'a>),
     Delete { ids: Cow<'a, [i64]> },
+    Import(Import<'a>),
+}
+
+/// A put of many rows that goes past the caches, straight to the store.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Import<'a> {
+    pub ids: Cow<'a, [i64]>,
+    pub values: Cow<'a, [f32]>,
+    /// The optimiser's state for each id. Empty means that it starts afresh.
+    pub state: Cow<'a, [f32]>,
+}
+
+impl Import<'_> {
+    /// The numbers of state that each id has.
+    pub fn state_len(&self) -> usize {
+        self.state.len() / self.ids.len().max(1)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -151,6 +168,7 @@ pub enum WriteKind {
     Put,
     Update,
     Delete,
+    Import,
 }
 
 impl Write<'_> {
@@ -159,12 +177,14 @@ impl Write<'_> {
             Self::Put { .. } => WriteKind::Put,
             Self::Update(_) => WriteKind::Update,
             Self::Delete { .. } => WriteKind::Delete,
+            Self::Import(_) => WriteKind::Import,
         }
     }
 
     pub fn ids(&self) -> &[i64] {
         match self {
             Self::Put { ids, .. } | Self::Update(Update { ids, .. }) | Self::Delete { ids } => ids,
+            Self::Import(import) => &import.ids,
         }
     }
 
@@ -174,6 +194,9 @@ impl Write<'_> {
         match self {
             Self::Put { values, .. } => Write::Put { ids, values: values.to_vec().into() },
             Self::Delete { .. } => Write::Delete { ids },
+            Self::Import(Import { values, state, .. }) => {
+                Write::Import(Import { ids, values: values.to_vec().into(), state: state.to_vec().into() })
+            }
             Self::Update(update) => Write::Update(Update {
                 ids,
                 gradients: update.gradients.to_vec().into(),
@@ -197,6 +220,10 @@ impl Write<'_> {
                 validate_rows("gradients", gradients, dimension, ids, bags)
             }
             Self::Delete { ids } => validate_ids(ids, &None),
+            Self::Import(import @ Import { ids, values, state }) => {
+                validate_rows("values", values, dimension, ids, &None)?;
+                validate_rows("state", state, import.state_len(), ids, &None)
+            }
         }
     }
 }

@@ -4,7 +4,7 @@
 use std::borrow::Cow;
 
 use crate::key::Key;
-use crate::request::{Bags, Lookup, Pooling, Update, Write};
+use crate::request::{Bags, Import, Lookup, Pooling, Update, Write};
 
 /// One shard's part of a request.
 pub struct Part<R> {
@@ -115,6 +115,11 @@ pub fn split_write(write: &Write, shards: u32, dimension: usize) -> Vec<Part<Wri
         match write {
             Write::Put { values, .. } => Write::Put { ids, values: share.pick(values, dimension) },
             Write::Delete { .. } => Write::Delete { ids },
+            Write::Import(import) => Write::Import(Import {
+                ids,
+                values: share.pick(&import.values, dimension),
+                state: share.pick(&import.state, import.state_len()),
+            }),
             Write::Update(update) => Write::Update(Update {
                 ids,
                 gradients: share.pick(&update.gradients, dimension),

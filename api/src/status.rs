@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::Checkpoint;
 use crate::spec::TableSpec;
+pub use crate::stats::{CacheStats, ShardStatus};
 use crate::{Result, ensure};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -28,41 +29,6 @@ pub struct TableStatus {
     pub shards: Vec<ShardStatus>,
     /// The newest complete checkpoint.
     pub last_checkpoint: Option<Checkpoint>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct ShardStatus {
-    pub index: u32,
-    /// The URL of the shard's node. Absent when one node runs every shard.
-    pub address: Option<String>,
-    pub rows: u64,
-    pub device: String,
-    pub caches: BTreeMap<String, CacheStats>,
-}
-
-/// Counts since the shard's process started. Hits and misses count ids.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct CacheStats {
-    pub hits: u64,
-    pub misses: u64,
-    pub evictions: u64,
-    pub rows: u64,
-    /// The memory of the rows held, the index and scratch space.
-    pub bytes: u64,
-    pub capacity_rows: u64,
-}
-
-impl CacheStats {
-    pub fn add(&mut self, other: &Self) {
-        self.hits += other.hits;
-        self.misses += other.misses;
-        self.evictions += other.evictions;
-        self.rows += other.rows;
-        self.bytes += other.bytes;
-        self.capacity_rows += other.capacity_rows;
-    }
 }
 
 /// Rises whenever a shard is created or goes back to a checkpoint. A table's epoch is the highest

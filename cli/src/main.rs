@@ -2,7 +2,9 @@
 
 mod checkpoint;
 mod inquire;
+mod inspect;
 mod output;
+mod plan;
 mod serve;
 
 use std::path::PathBuf;
@@ -36,6 +38,10 @@ enum Command {
     /// Take, list and delete checkpoints.
     #[command(subcommand)]
     Checkpoint(checkpoint::Command),
+    /// Describe a checkpoint in a folder or a bucket, with no server.
+    Inspect(inspect::Inspect),
+    /// Print the GPU memory, RAM and disk that a shard needs.
+    Plan(plan::Plan),
 }
 
 /// How to reach a node.
@@ -89,6 +95,8 @@ async fn main() -> ExitCode {
         Command::Serve(serve) => serve.run().await,
         Command::Status(status) => status.run().await,
         Command::Lookup(lookup) => lookup.run().await,
+        Command::Plan(plan) => plan.run().await,
+        Command::Inspect(inspect) => inspect.run().await,
         Command::Checkpoint(command) => command.run().await,
     };
     match outcome {

@@ -11,6 +11,7 @@
 //! # }
 //! ```
 
+mod checkpoints;
 mod node;
 pub mod route;
 mod shard;

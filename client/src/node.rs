@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use embank_api::checkpoint::{Checkpoint, CheckpointList, CheckpointRequest};
 use embank_api::status::{TableList, TableStatus};
 use embank_api::wire::{EPOCH_HEADER, JSON, RETRY_KEY_HEADER};
 use embank_api::{Code, Context, Error, Result, ensure};
@@ -10,8 +9,6 @@ use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use reqwest::{Certificate, Method, RequestBuilder, Response, Url};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-use crate::route::Guards;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(120);
@@ -102,7 +99,7 @@ impl Node {
     }
 
     /// Each part of `path` is escaped, so a name can't reach another route.
-    fn url_of(&self, path: &[&str]) -> Url {
+    pub(crate) fn url_of(&self, path: &[&str]) -> Url {
         let mut url = self.url.clone();
         url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(path);
         url
@@ -112,7 +109,7 @@ impl Node {
         self.call_url(method, self.url_of(path))
     }
 
-    fn call_url(&self, method: Method, url: Url) -> Call<'_> {
+    pub(crate) fn call_url(&self, method: Method, url: Url) -> Call<'_> {
         let request = self.http.request(method, url).timeout(ATTEMPT_TIMEOUT);
         Call { node: self, request, patience: self.patience }
     }
@@ -123,33 +120,6 @@ impl Node {
 
     pub async fn status(&self, table: &str) -> Result<TableStatus> {
         self.call(Method::GET, &["v1", "tables", table]).receive().await
-    }
-
-    /// Oldest first.
-    pub async fn checkpoints(&self, table: &str) -> Result<Vec<Checkpoint>> {
-        let call = self.call(Method::GET, &["v1", "tables", table, "checkpoints"]);
-        Ok(call.receive::<CheckpointList>().await?.checkpoints)
-    }
-
-    pub async fn create_checkpoint(
-        &self,
-        table: &str,
-        request: &CheckpointRequest,
-        wait: bool,
-        guards: Guards<'_>,
-    ) -> Result<Checkpoint> {
-        let mut url = self.url_of(&["v1", "tables", table, "checkpoints"]);
-        url.set_query(wait.then_some("wait=true"));
-        let call = self.call_url(Method::POST, url).json(request).unhurried();
-        call.epoch(guards.epoch).retry_key(guards.retry_key).receive().await
-    }
-
-    pub async fn delete_checkpoint(&self, table: &str, checkpoint: &str) -> Result<()> {
-        self.call(Method::DELETE, &["v1", "tables", table, "checkpoints", checkpoint])
-            .unhurried()
-            .send()
-            .await
-            .map(drop)
     }
 }
 

@@ -97,4 +97,11 @@ impl Shape {
     pub fn bytes(self) -> usize {
         self.width() * size_of::<f32>()
     }
+
+    /// Gives a stored row's weights as float32, and its state.
+    pub fn unpack<'a>(self, row: &'a [f32], weights: &mut [f32]) -> &'a [f32] {
+        let (stored, state) = row.split_at(self.dimension);
+        weights.copy_from_slice(stored);
+        state
+    }
 }

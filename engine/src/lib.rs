@@ -21,7 +21,7 @@ mod store;
 mod workers;
 
 pub use config::{Moment, ShardConfig, Tuning};
-pub use disk::{Folder, LocalCheckpoint, Seed, durable};
+pub use disk::*;
 pub use in_place::{GpuArrays, GpuRequest};
 pub use shard::Shard;
 pub use workers::Workers;

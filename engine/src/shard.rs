@@ -185,6 +185,14 @@ impl Shard {
         let dimension = spec.dimension as usize;
         write.validate(dimension)?;
         core.check_owned(write.ids())?;
+        if let Write::Import(import) = write {
+            let (given, kept) = (import.state_len(), core.stack.host.shape.state_len);
+            ensure!(
+                given == 0 || given == kept,
+                InvalidRequest,
+                "state has rows of {given} numbers, but the table's optimiser keeps {kept}"
+            );
+        }
         let step = core.step(if let Write::Update(update) = write { update.learning_rate } else { None });
 
         let logged = spec.durability == Durability::Journal;

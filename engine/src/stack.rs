@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 
-use embank_api::request::{Lookup, Update, Write};
+use embank_api::request::{Import, Lookup, Update, Write};
 use embank_api::split::Distinct;
 use embank_api::status::CacheStats;
 use embank_api::{Code, Result};
@@ -35,6 +35,8 @@ pub struct Overwrite<'a> {
     /// For each distinct id, the row of its last repeat.
     rows: Vec<u32>,
     values: &'a [f32],
+    /// Empty if the optimiser starts afresh.
+    state: &'a [f32],
 }
 
 impl Change for Overwrite<'_> {
@@ -44,7 +46,10 @@ impl Change for Overwrite<'_> {
     fn apply<S: Simd>(&self, _: S, position: usize, weights: &mut [f32], state: &mut [f32], _: &mut [f32]) {
         weights
             .copy_from_slice(&self.values[self.rows[position] as usize * weights.len()..][..weights.len()]);
-        state.fill(0.0);
+        match self.state {
+            [] => state.fill(0.0),
+            all => state.copy_from_slice(&all[self.rows[position] as usize * state.len()..][..state.len()]),
+        }
     }
 }
 
@@ -105,11 +110,12 @@ impl Stack {
 
     pub fn prepare<'a>(&self, write: &'a Write, step: Step) -> Prepared<'a> {
         match write {
-            Write::Put { ids, values } => {
+            Write::Put { ids, values } | Write::Import(Import { ids, values, .. }) => {
                 let Distinct { ids, index_of } = Distinct::of(ids);
                 let mut rows = vec![0; ids.len()];
                 (0..).zip(index_of).for_each(|(row, index)| rows[index as usize] = row);
-                Prepared::Put(ids, Overwrite { rows, values })
+                let state = if let Write::Import(import) = write { &import.state[..] } else { &[] };
+                Prepared::Put(ids, Overwrite { rows, values, state })
             }
             Write::Update(update) if self.gpu.as_ref().is_some_and(|gpu| gpu.fits(update)) => {
                 Prepared::GpuUpdate(update, step)

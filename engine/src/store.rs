@@ -85,6 +85,16 @@ impl Store {
         Self::open_with(options(), folder, shape)
     }
 
+    /// Writes nothing to the folder, so any number of processes may do this at once.
+    pub fn open_read_only(folder: &Path, shape: Shape) -> Result<Self> {
+        raise_open_file_limit();
+        let options = options();
+        let family = [(DEFAULT_COLUMN_FAMILY_NAME, options.clone())];
+        let db = DB::open_cf_with_opts_for_read_only(&options, folder, family, false);
+        let db = checked(db, "opening a checkpoint")?;
+        Ok(Self { db, options, row_bytes: shape.bytes(), incoming: folder.join("incoming") })
+    }
+
     fn open_with(options: Options, folder: &Path, shape: Shape) -> Result<Self> {
         raise_open_file_limit();
         let family = [(DEFAULT_COLUMN_FAMILY_NAME, options.clone())];
@@ -98,12 +108,36 @@ impl Store {
         let family = self.db.cf_handle(DEFAULT_COLUMN_FAMILY_NAME).expect("opened with this family");
         for (position, value) in self.db.batched_multi_get_cf(family, &keys, true).into_iter().enumerate() {
             if let Some(value) = checked(value, "reading RocksDB")? {
-                let (stored, expected) = (value.len(), self.row_bytes);
-                ensure!(stored == expected, Corrupt, "a stored row has {stored} bytes instead of {expected}");
-                found(position, &value);
+                found(position, self.whole(&value)?);
             }
         }
         Ok(())
+    }
+
+    /// Gives `visit` each row from `first` on, in the order of keys, until it answers false.
+    pub fn scan(&self, first: Key, mut visit: impl FnMut(Key, &[f32]) -> bool) -> Result<()> {
+        let mut read_options = ReadOptions::default();
+        read_options.fill_cache(false);
+        read_options.set_readahead_size(1 << 20);
+        let mut rows = self.db.raw_iterator_opt(read_options);
+        rows.seek(first.0.to_be_bytes());
+        // RocksDB's values aren't aligned.
+        let mut row = vec![0.0; self.row_bytes / size_of::<f32>()];
+        while let Some((key, value)) = rows.item() {
+            let key = key.try_into().or_code(Code::Corrupt, "a stored key")?;
+            bytemuck::cast_slice_mut(&mut row).copy_from_slice(self.whole(value)?);
+            if !visit(Key(u64::from_be_bytes(key)), &row) {
+                break;
+            }
+            rows.next();
+        }
+        checked(rows.status(), "reading RocksDB")
+    }
+
+    fn whole<'a>(&self, value: &'a [u8]) -> Result<&'a [u8]> {
+        let (stored, expected) = (value.len(), self.row_bytes);
+        ensure!(stored == expected, Corrupt, "a stored row has {stored} bytes instead of {expected}");
+        Ok(value)
     }
 
     /// Whether compaction must catch up before more is ingested.

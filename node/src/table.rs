@@ -7,7 +7,7 @@ use embank_api::checkpoint::{self, Checkpoint, CheckpointRequest};
 use embank_api::manifest::{self, TableDefinition};
 use embank_api::request::{Lookup, Write};
 use embank_api::spec::{TableSpec, first_difference};
-use embank_api::status::{CacheStats, TableStatus};
+use embank_api::status::{CacheStats, ShardStatus, TableStatus};
 use embank_api::{Code, Context, Result, ensure};
 use embank_client::route::{self, Guards};
 use embank_client::{Node, RemoteShard};
@@ -184,6 +184,11 @@ impl Table {
     /// The table's shard, if it has only one and that is in this process.
     pub fn sole_shard(&self) -> Option<&Shard> {
         self.shards.places[0].local().filter(|_| self.shards.places.len() == 1)
+    }
+
+    /// Of the shards in this process. It asks no peer.
+    pub(crate) fn local_statuses(&self) -> Vec<ShardStatus> {
+        block_in_place(|| self.shards.local().map(Shard::status).collect())
     }
 
     pub async fn lookup_into(&self, lookup: &Lookup<'_>, out: &mut [f32]) -> Result<()> {

@@ -7,7 +7,7 @@ use std::borrow::Cow;
 
 use serde::Deserialize;
 
-use crate::request::{Bags, Lookup, Missing, Pooling, Update, Write, WriteKind};
+use crate::request::{Bags, Import, Lookup, Missing, Pooling, Update, Write, WriteKind};
 use crate::{Code, Result, ensure};
 
 pub const JSON: &str = "application/json";
@@ -48,6 +48,7 @@ pub struct Message<'a> {
     pub weights: Option<Cow<'a, [f32]>>,
     pub values: Option<Matrix<'a>>,
     pub gradients: Option<Matrix<'a>>,
+    pub state: Option<Matrix<'a>>,
     pub pooling: Option<Pooling>,
     pub missing: Option<Missing>,
     pub learning_rate: Option<f32>,
@@ -77,6 +78,14 @@ impl<'a> Message<'a> {
                 values: required("values", &mut self.values)?.of_width("values", dimension)?,
             },
             WriteKind::Delete => Write::Delete { ids },
+            WriteKind::Import => {
+                let values = required("values", &mut self.values)?.of_width("values", dimension)?;
+                let count = ids.len();
+                let Matrix { numbers: state, rows } =
+                    self.state.take().unwrap_or(Matrix { rows: count, ..Matrix::default() });
+                ensure!(rows == count, InvalidRequest, "state has {rows} rows for {count} ids");
+                Write::Import(Import { ids, values, state })
+            }
             WriteKind::Update => Write::Update(Update {
                 ids,
                 gradients: required("gradients", &mut self.gradients)?.of_width("gradients", dimension)?,
@@ -103,6 +112,11 @@ impl<'a> Message<'a> {
         match write {
             Write::Put { ids, values } => Self { values: matrix(values), ..Self::of_ids(ids) },
             Write::Delete { ids } => Self::of_ids(ids),
+            Write::Import(Import { ids, values, state }) => Self {
+                values: matrix(values),
+                state: (!state.is_empty()).then(|| Matrix { numbers: state[..].into(), rows: ids.len() }),
+                ..Self::of_ids(ids)
+            },
             Write::Update(update) => Self {
                 gradients: matrix(&update.gradients),
                 learning_rate: update.learning_rate,
@@ -136,13 +150,24 @@ impl<'a> Message<'a> {
     }
 
     fn refuse_the_rest(self, operation: &str) -> Result<()> {
-        let Self { ids: _, offsets, weights, values, gradients, pooling, missing, learning_rate, step } =
-            self;
+        let Self {
+            ids: _,
+            offsets,
+            weights,
+            values,
+            gradients,
+            state,
+            pooling,
+            missing,
+            learning_rate,
+            step,
+        } = self;
         for (field, present) in [
             ("offsets", offsets.is_some()),
             ("weights", weights.is_some()),
             ("values", values.is_some()),
             ("gradients", gradients.is_some()),
+            ("state", state.is_some()),
             ("pooling", pooling.is_some()),
             ("missing", missing.is_some()),
             ("learningRate", learning_rate.is_some()),

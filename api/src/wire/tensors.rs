@@ -67,9 +67,15 @@ pub fn encode<'a>(message: &'a Message, dimension: usize) -> Encoded<'a> {
             tensors.push(bytemuck::cast_slice(integers));
         }
     }
-    for (name, matrix) in [("values", &message.values), ("gradients", &message.gradients)] {
+    for (name, matrix) in
+        [("values", &message.values), ("gradients", &message.gradients), ("state", &message.state)]
+    {
         if let Some(matrix) = matrix {
-            header.add(name, Dtype::F32, vec![matrix.rows, dimension]);
+            header.add(
+                name,
+                Dtype::F32,
+                vec![matrix.rows, matrix.numbers.len().checked_div(matrix.rows).unwrap_or(dimension)],
+            );
             tensors.push(bytemuck::cast_slice(&matrix.numbers));
         }
     }
@@ -134,6 +140,7 @@ pub fn decode(body: &[u8]) -> Result<Message<'_>> {
             "weights" => message.weights = Some(tensor.floats(1)?),
             "values" => message.values = Some(tensor.matrix()?),
             "gradients" => message.gradients = Some(tensor.matrix()?),
+            "state" => message.state = Some(tensor.matrix()?),
             _ => return Err(Code::InvalidRequest.error(format!("unknown tensor {name:?}"))),
         }
     }

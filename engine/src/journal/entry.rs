@@ -11,7 +11,7 @@ use super::RetryKey;
 use crate::maths::Step;
 
 pub const HEADER_BYTES: u64 = size_of::<Header>() as u64;
-const KINDS: [WriteKind; 3] = [WriteKind::Put, WriteKind::Update, WriteKind::Delete];
+const KINDS: [WriteKind; 4] = [WriteKind::Put, WriteKind::Update, WriteKind::Delete, WriteKind::Import];
 
 /// Little-endian.
 #[derive(Clone, Copy, Pod, Zeroable)]

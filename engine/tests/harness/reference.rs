@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use embank_api::request::{Bags, Lookup, Missing, Pooling, Write};
+use embank_api::request::{Bags, Import, Lookup, Missing, Pooling, Write};
 use embank_api::spec::{Optimizer, OptimizerKind};
 
 #[derive(Clone)]
@@ -63,7 +63,7 @@ impl Reference {
     pub fn write(&mut self, write: &Write) {
         let dimension = self.dimension;
         match write {
-            Write::Put { ids, values } => {
+            Write::Put { ids, values } | Write::Import(Import { ids, values, .. }) => {
                 let rows = values.chunks(dimension).map(|row| (widen(row), vec![0.0; dimension]));
                 self.rows.extend(ids.iter().copied().zip(rows));
             }

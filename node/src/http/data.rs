@@ -196,6 +196,9 @@ pub(super) async fn write(
         Write::Update(update) => {
             count_parts(&app, places.len(), &update.ids, update.bags.as_ref(), dimension)?
         }
+        Write::Import(import) => {
+            count_parts(&app, places.len(), &import.ids, None, dimension + import.state_len())?
+        }
         Write::Put { ids, .. } => count_parts(&app, places.len(), ids, None, dimension)?,
         Write::Delete { ids } => count_parts(&app, places.len(), ids, None, 0)?,
     };

@@ -4,6 +4,7 @@ mod access;
 mod admin;
 mod budget;
 mod data;
+mod metrics;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
@@ -33,11 +34,17 @@ pub struct App {
     pub tables: BTreeMap<String, OnceLock<Arc<Table>>>,
     tokens: Tokens,
     budget: Budget,
+    requests: metrics::Requests,
 }
 
 impl App {
     pub fn new(names: impl Iterator<Item = String>, tokens: Tokens) -> Self {
-        Self { tables: names.map(|name| (name, OnceLock::new())).collect(), tokens, budget: Budget::new() }
+        Self {
+            tables: names.map(|name| (name, OnceLock::new())).collect(),
+            tokens,
+            budget: Budget::new(),
+            requests: Default::default(),
+        }
     }
 
     fn table(&self, name: &str) -> Result<Arc<Table>> {
@@ -53,27 +60,22 @@ pub fn router(app: Arc<App>) -> Router {
     let needs = |role| axum::middleware::from_fn_with_state((app.clone(), role), require);
     let write = |kind| post(move |state, target, request| data::write(kind, state, target, request));
     let read_routes = Router::new()
-        .route("/v1/tables", get(admin::tables))
-        .route("/v1/tables/{table}", get(admin::status))
+        .route("/metrics", get(metrics::serve))
         .route("/v1/tables/{table}/lookup", post(data::lookup))
         .route("/v1/tables/{table}/prefetch", post(data::prefetch))
-        .route("/v1/tables/{table}/checkpoints", get(admin::checkpoints))
-        .route("/v1/tables/{table}/checkpoints/{checkpoint}", get(admin::checkpoint));
-    // A trainer takes its own checkpoints, so that needs no admin token.
+        .merge(admin::read_routes());
     let write_routes = Router::new()
         .route("/v1/tables/{table}/put", write(WriteKind::Put))
+        .route("/v1/tables/{table}/import", write(WriteKind::Import))
         .route("/v1/tables/{table}/update", write(WriteKind::Update))
         .route("/v1/tables/{table}/delete", write(WriteKind::Delete))
-        .route("/v1/tables/{table}/checkpoints", post(admin::create_checkpoint));
-    let admin_routes = Router::new()
-        .route("/v1/tables/{table}/checkpoints/{checkpoint}", axum::routing::delete(admin::delete_checkpoint))
-        .route("/v1/tables/{table}/shards/{shard}", post(admin::obey_peer));
+        .merge(admin::write_routes());
     Router::new()
         .route("/healthz", get(async || Json(json!({"status": "ok"}))))
         .route("/readyz", get(ready))
         .merge(read_routes.route_layer(needs(Role::Read)))
         .merge(write_routes.route_layer(needs(Role::Write)))
-        .merge(admin_routes.route_layer(needs(Role::Admin)))
+        .merge(admin::admin_routes().route_layer(needs(Role::Admin)))
         .fallback(async || Problem(Code::NotFound.error("there is no such route")))
         .method_not_allowed_fallback(async || {
             Problem(Code::MethodNotAllowed.error("this route takes another method"))
