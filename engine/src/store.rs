@@ -88,7 +88,9 @@ impl Store {
     /// Writes nothing to the folder, so any number of processes may do this at once.
     pub fn open_read_only(folder: &Path, shape: Shape) -> Result<Self> {
         raise_open_file_limit();
-        let options = options();
+        let mut options = options();
+        // With every file open from the start, a reader outlives the checkpoint's removal.
+        options.set_max_open_files(-1);
         let family = [(DEFAULT_COLUMN_FAMILY_NAME, options.clone())];
         let db = DB::open_cf_with_opts_for_read_only(&options, folder, family, false);
         let db = checked(db, "opening a checkpoint")?;

@@ -8,7 +8,7 @@ mod tiers;
 
 pub use bytes::ByteSize;
 pub use checkpoints::{Checkpoints, ObjectStore, RestoreFrom, Schedule};
-pub use kubernetes::{DeletionPolicy, PodMetadata, PodSettings, Storage};
+pub use kubernetes::{Access, DeletionPolicy, FinalCheckpoint, PodMetadata, PodSettings, Storage};
 pub use maths::{Initializer, InitializerKind, Optimizer, OptimizerKind};
 pub use tiers::{Budget, Caches, GpuCache, MemoryCache, Policy};
 
@@ -61,6 +61,12 @@ pub struct TableSpec {
     /// Resources, placement and metadata of the shards' pods. Kubernetes only.
     #[serde(default)]
     pub pod: PodSettings,
+    /// The checkpoint that deleting a table with a bucket takes. Kubernetes only.
+    #[serde(default)]
+    pub final_checkpoint: FinalCheckpoint,
+    /// Tokens, certificates and who can connect. Kubernetes only.
+    #[serde(default)]
+    pub access: Access,
 }
 
 fn one() -> u32 {
