@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use embank_api::manifest::STANDALONE_UID;
 use embank_api::{Code, Context, Result};
 use embank_client::Node;
@@ -42,7 +42,11 @@ pub struct Serve {
     /// the disk was lost, and the node stops instead of starting that shard empty.
     #[arg(long, value_name = "FILE")]
     created_marker: Option<PathBuf>,
-    /// Serve TLS with this PEM certificate chain.
+    /// A folder with further tokens in the files adminToken, writeToken and readToken, which are read
+    /// again when they change.
+    #[arg(long, value_name = "DIR")]
+    token_dir: Option<PathBuf>,
+    /// Serve TLS with this PEM certificate chain. It is read again when it changes.
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
     /// The PEM key of that certificate.
@@ -53,19 +57,42 @@ pub struct Serve {
     /// The most cores that one request uses. Defaults to all.
     #[arg(long, env = "EMBANK_THREADS")]
     threads: Option<NonZero<usize>>,
+    /// Connections past this many are refused.
+    #[arg(long, env = "EMBANK_MAX_CONNECTIONS", value_name = "N", default_value = "1024")]
+    max_connections: NonZero<u16>,
+    /// How long a client may keep the node waiting, in the middle of a request or its reply.
+    #[arg(long, env = "EMBANK_CLIENT_TIMEOUT", value_name = "SECONDS", default_value = "30")]
+    client_timeout: NonZero<u16>,
+    /// How to write the log. EMBANK_LOG sets its level.
+    #[arg(long, env = "EMBANK_LOG_FORMAT", default_value = "text")]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
 }
 
 impl Serve {
     pub async fn run(self) -> Result<()> {
         let filter = EnvFilter::try_from_env("EMBANK_LOG").unwrap_or_else(|_| "info".into());
-        let colour = std::io::stderr().is_terminal();
-        tracing_subscriber::fmt()
-            .with_env_filter(filter)
-            .with_target(false)
-            .with_ansi(colour)
-            .with_writer(std::io::stderr)
-            .init();
+        let log =
+            tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
+        if self.log_format == LogFormat::Text {
+            log.with_ansi(std::io::stderr().is_terminal()).init();
+            return self.serve().await;
+        }
+        log.json().flatten_event(true).init();
+        // Returning the error would print it as text.
+        if let Err(error) = self.serve().await {
+            eprintln!("{}", serde_json::json!({"level": "ERROR", "message": error.message}));
+            std::process::exit(1);
+        }
+        Ok(())
+    }
 
+    async fn serve(self) -> Result<()> {
         // A node doesn't retry what it forwards: only the client knows whether that is safe.
         let options = self.credentials.options(Duration::ZERO)?;
         let peers = self.peers.iter().map(|url| Node::new(url, &options)).collect::<Result<_>>()?;
@@ -94,7 +121,10 @@ impl Serve {
                 admin: options.token,
                 write: token("EMBANK_WRITE_TOKEN"),
                 read: token("EMBANK_READ_TOKEN"),
+                folder: self.token_dir,
             },
+            max_connections: self.max_connections.get().into(),
+            client_timeout: Duration::from_secs(self.client_timeout.get().into()),
             tls: self.tls_cert.zip(self.tls_key).map(|(certificate, key)| Tls { certificate, key }),
         })
         .await

@@ -2,40 +2,35 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum_server::Handle;
-use axum_server::accept::NoDelayAcceptor;
-use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
 use embank_api::{Code, Context, Result, ensure};
-use futures::FutureExt;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
 
-use crate::http::{App, router};
+pub use crate::http::Tls;
+use crate::http::{Access, App, Listener};
 use crate::{Table, TableConfig, Tokens};
 
 /// How long requests in flight get to finish after a signal.
 const DRAIN_TIME: Duration = Duration::from_secs(5);
 const FAULT_CHECK_PAUSE: Duration = Duration::from_millis(250);
 
-pub struct Tls {
-    pub certificate: PathBuf,
-    pub key: PathBuf,
-}
-
 pub struct ServerConfig {
     pub listen: SocketAddr,
     pub tables: Vec<TableConfig>,
     pub tokens: Tokens,
     pub tls: Option<Tls>,
+    pub max_connections: usize,
+    /// How long a client may keep the node waiting.
+    pub client_timeout: Duration,
 }
 
 /// Serves until SIGTERM or SIGINT, or until a shard can go on only by recovering.
 pub async fn serve(config: ServerConfig) -> Result<()> {
-    let ServerConfig { listen, tables, tokens, tls } = config;
-    tokens.validate()?;
+    let ServerConfig { listen, tables, tokens, tls, max_connections, client_timeout } = config;
     let guarded = listen.ip().is_loopback() || tokens.admin.is_some();
     ensure!(guarded, InvalidConfig, "listening on {listen}, beyond loopback, needs a token in EMBANK_TOKEN");
     let mut names = BTreeSet::new();
@@ -45,10 +40,18 @@ pub async fn serve(config: ServerConfig) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate()).or_code(Code::Internal, "watching for signals")?;
     let mut interrupt = signal(SignalKind::interrupt()).or_code(Code::Internal, "watching for signals")?;
 
+    // Many systems start a process with 1024 files, which connections alone could use up.
+    if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
+        tracing::warn!("can't raise the limit on open files: {error}");
+    }
+
     // Listening comes first, so that probes are answered during a long recovery or restore.
-    let app = Arc::new(App::new(names.into_iter(), tokens));
+    let mut reloads = JoinSet::new();
+    let access = Access::load(tokens, &mut reloads).await?;
+    let app = Arc::new(App::new(names.into_iter(), access, client_timeout));
+    let listener = Listener { address: listen, tls, max_connections, timeout: client_timeout };
     let handle = Handle::new();
-    let mut server = tokio::spawn(listen_on(listen, tls, app.clone(), handle.clone()).await?);
+    let mut server = tokio::spawn(listener.start(app.clone(), handle.clone(), &mut reloads).await?);
     let mut outcome = tokio::select! {
         biased;
         _ = terminate.recv() => Ok(()),
@@ -66,29 +69,6 @@ pub async fn serve(config: ServerConfig) -> Result<()> {
         outcome = outcome.and(table.close().await);
     }
     outcome
-}
-
-async fn listen_on(
-    address: SocketAddr,
-    tls: Option<Tls>,
-    app: Arc<App>,
-    handle: Handle<SocketAddr>,
-) -> Result<impl Future<Output = std::io::Result<()>> + use<>> {
-    let listener = tokio::net::TcpListener::bind(address)
-        .await
-        .or_code(Code::InvalidConfig, format_args!("listening on {address}"))?;
-    let bound = listener.local_addr().or_code(Code::Internal, "the listener's address")?;
-    let server = axum_server::Server::from_listener(listener).handle(handle);
-    let service = router(app).into_make_service();
-    let Some(Tls { certificate, key }) = tls else {
-        tracing::info!("listening on http://{bound}");
-        return Ok(server.acceptor(NoDelayAcceptor::new()).serve(service).boxed());
-    };
-    embank_client::install_tls_provider();
-    let files = format!("{} and {}", certificate.display(), key.display());
-    let tls = RustlsConfig::from_pem_file(certificate, key).await.or_code(Code::InvalidConfig, files)?;
-    tracing::info!("listening on https://{bound}");
-    Ok(server.acceptor(RustlsAcceptor::new(tls).acceptor(NoDelayAcceptor::new())).serve(service).boxed())
 }
 
 /// Ends only with an error.

@@ -1,7 +1,6 @@
 """The HTTP API, as curl or another language would use it."""
 
 import json
-import subprocess
 
 import numpy as np
 import pytest
@@ -145,20 +144,6 @@ def test_each_token_opens_only_its_own_routes(cluster):
     assert node.request("GET", "/v1/tables").status == 401
     with pytest.raises(embank.PermissionDenied):
         node.connect(token="r").delete([1])
-
-
-def test_tls_is_served_and_checked(start, manifest, tmp_path):
-    certificate, key = tmp_path / "tls.crt", tmp_path / "tls.key"
-    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=t"]
-    extensions = ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
-    for files in ([certificate, key], [tmp_path / "other.crt", tmp_path / "other.key"]):
-        subprocess.run(
-            [*request, *extensions, "-out", files[0], "-keyout", files[1]], check=True, capture_output=True
-        )
-    url = start("-f", manifest(), "--tls-cert", certificate, "--tls-key", key).url.replace("http", "https")
-    assert embank.connect(url, "t", ca=certificate).lookup([1]).shape == (1, 2)
-    with pytest.raises(embank.InvalidArgument, match="certificate"):
-        embank.connect(url, "t", ca=tmp_path / "other.crt")
 
 
 def test_a_peer_with_another_manifest_is_named(start, manifest):

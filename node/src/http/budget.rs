@@ -2,7 +2,7 @@
 //! queued: nodes that forward to each other could otherwise wait for each other.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::body::{Body, HttpBody};
 use bytes::Bytes;
@@ -10,11 +10,15 @@ use embank_api::{Code, Context, Result, ensure};
 use futures::StreamExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::pace::{Pace, SLOWEST_BYTES_PER_SECOND};
+
 /// Room for the largest request and its reply.
 const BYTES_IN_FLIGHT: usize = 768 << 20;
-const LONGEST_SILENCE: Duration = Duration::from_secs(30);
 
-pub struct Budget(Arc<Semaphore>);
+pub struct Budget {
+    bytes: Arc<Semaphore>,
+    timeout: Duration,
+}
 
 /// Bytes that count against the budget until they are dropped.
 pub struct Counted<T> {
@@ -23,12 +27,12 @@ pub struct Counted<T> {
 }
 
 impl Budget {
-    pub fn new() -> Self {
-        Self(Arc::new(Semaphore::new(BYTES_IN_FLIGHT)))
+    pub fn new(timeout: Duration) -> Self {
+        Self { bytes: Arc::new(Semaphore::new(BYTES_IN_FLIGHT)), timeout }
     }
 
     fn take(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
-        let share = self.0.clone().try_acquire_many_owned(bytes as u32);
+        let share = self.bytes.clone().try_acquire_many_owned(bytes.try_into().unwrap_or(u32::MAX));
         share.map_err(|_| Code::Busy.error("too many bytes of requests and replies are in flight"))
     }
 
@@ -45,17 +49,21 @@ impl Budget {
         let announced = body.size_hint().lower() as usize;
         fits(announced)?;
         let mut read = self.count(0, || Vec::with_capacity(announced))?;
-        let mut chunks = body.into_data_stream();
-        while let Some(chunk) = tokio::time::timeout(LONGEST_SILENCE, chunks.next())
-            .await
-            .or_code(Code::InvalidRequest, "reading the body")?
-        {
+        let (mut chunks, mut pace) = (body.into_data_stream(), Pace::new(self.timeout));
+        loop {
+            let asked = Instant::now();
+            let next = tokio::time::timeout(pace.left(), chunks.next()).await.map_err(|_| {
+                Code::InvalidRequest.error(format!(
+                    "the body stopped, or is slower than {SLOWEST_BYTES_PER_SECOND} bytes a second"
+                ))
+            })?;
+            let Some(chunk) = next else { return Ok(read) };
             let chunk = chunk.or_code(Code::InvalidRequest, "reading the body")?;
+            pace.record(asked.elapsed(), chunk.len());
             fits(read.contents.len() + chunk.len())?;
             read.share.merge(self.take(chunk.len())?);
             read.contents.extend_from_slice(&chunk);
         }
-        Ok(read)
     }
 }
 

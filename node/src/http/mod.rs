@@ -3,11 +3,17 @@
 mod access;
 mod admin;
 mod budget;
+mod connections;
 mod data;
+mod listener;
 mod metrics;
+mod openapi;
+mod pace;
+mod reload;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use axum::extract::{FromRequestParts, RawPathParams, State};
 use axum::http::request::Parts;
@@ -21,9 +27,10 @@ use embank_api::{Code, Context, Error, Result, ensure};
 use embank_client::route::Guards;
 use serde_json::json;
 
-pub use access::Tokens;
+pub use access::{Access, Tokens};
 use access::{Role, require};
 use budget::Budget;
+pub use listener::{Listener, Tls};
 
 use crate::Table;
 
@@ -32,17 +39,17 @@ const MAX_RETRY_KEY_BYTES: usize = 256;
 pub struct App {
     /// A table is listed from the start, and set once it is open.
     pub tables: BTreeMap<String, OnceLock<Arc<Table>>>,
-    tokens: Tokens,
+    access: Access,
     budget: Budget,
     requests: metrics::Requests,
 }
 
 impl App {
-    pub fn new(names: impl Iterator<Item = String>, tokens: Tokens) -> Self {
+    pub fn new(names: impl Iterator<Item = String>, access: Access, timeout: Duration) -> Self {
         Self {
             tables: names.map(|name| (name, OnceLock::new())).collect(),
-            tokens,
-            budget: Budget::new(),
+            access,
+            budget: Budget::new(timeout),
             requests: Default::default(),
         }
     }
@@ -56,7 +63,20 @@ impl App {
     }
 }
 
-pub fn router(app: Arc<App>) -> Router {
+fn probes() -> Router<Arc<App>> {
+    Router::new().route("/healthz", get(async || Json(json!({"status": "ok"})))).route("/readyz", get(ready))
+}
+
+/// For a connection past the limit, which gets one answer.
+fn crowded_router(app: Arc<App>) -> Router {
+    let close = async |response: Response| ([(header::CONNECTION, "close")], response);
+    probes()
+        .fallback(async || Problem(Code::Busy.error("this node has too many connections")))
+        .layer(axum::middleware::map_response(close))
+        .with_state(app)
+}
+
+fn router(app: Arc<App>) -> Router {
     let needs = |role| axum::middleware::from_fn_with_state((app.clone(), role), require);
     let write = |kind| post(move |state, target, request| data::write(kind, state, target, request));
     let read_routes = Router::new()
@@ -70,9 +90,8 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/v1/tables/{table}/update", write(WriteKind::Update))
         .route("/v1/tables/{table}/delete", write(WriteKind::Delete))
         .merge(admin::write_routes());
-    Router::new()
-        .route("/healthz", get(async || Json(json!({"status": "ok"}))))
-        .route("/readyz", get(ready))
+    probes()
+        .route("/openapi.json", get(openapi::serve))
         .merge(read_routes.route_layer(needs(Role::Read)))
         .merge(write_routes.route_layer(needs(Role::Write)))
         .merge(admin::admin_routes().route_layer(needs(Role::Admin)))
