@@ -20,6 +20,8 @@ pub struct TableStatus {
     pub name: String,
     pub spec: TableSpec,
     pub epoch: u64,
+    /// The state that the table last went back to, in words.
+    pub epoch_since: String,
     /// Rows that have been written and not deleted.
     pub rows: u64,
     /// `cpu`, or the name of the GPU in use. Shards that differ are all listed.
@@ -29,6 +31,27 @@ pub struct TableStatus {
     pub shards: Vec<ShardStatus>,
     /// The newest complete checkpoint.
     pub last_checkpoint: Option<Checkpoint>,
+    /// Why a newer one isn't complete.
+    pub checkpoint_error: Option<String>,
+    /// The long work that is under way.
+    pub transfers: Vec<Transfer>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Transfer {
+    pub shard: u32,
+    pub work: Work,
+    pub done_bytes: u64,
+    pub total_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Work {
+    Upload,
+    Restore,
+    Verify,
 }
 
 /// Rises whenever a shard is created or goes back to a checkpoint. A table's epoch is the highest

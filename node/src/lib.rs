@@ -6,14 +6,19 @@
 
 mod bucket;
 mod checkpoints;
+mod effort;
 mod http;
+mod local;
+mod origin;
 mod place;
-mod restore;
 mod server;
 mod shards;
+mod source;
 mod table;
 
+pub use effort::Progress;
 pub use embank_engine::Workers;
 pub use http::Tokens;
 pub use server::{ServerConfig, Tls, serve};
+pub use source::{CheckpointReader, CheckpointSource};
 pub use table::{Placement, Table, TableConfig, read_manifest};

@@ -1,24 +1,23 @@
 //! A shard as its table's other parts see it: in this process, or behind a peer's URL.
 
-use embank_api::checkpoint::{CheckpointId, StoredFile};
+use embank_api::checkpoint::{CheckpointId, RowsQuery};
 use embank_api::manifest::{STANDALONE_UID, TableIdentity};
-use embank_api::request::{Lookup, Write};
+use embank_api::request::{Import, Lookup, Write};
 use embank_api::spec::RowLayout;
-use embank_api::status::{Knowledge, ShardStatus};
+use embank_api::status::{Knowledge, ShardStatus, Transfer};
 use embank_api::{Code, Context, Result};
 use embank_client::RemoteShard;
 use embank_client::route::{Destination, Guards};
-use embank_engine::Shard;
+use embank_engine::{Past, Restoration};
 use reqwest::Method;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
-use crate::bucket::Bucket;
+use crate::local::LocalShard;
 
 pub enum Place {
-    Local(Box<Shard>, Option<Bucket>),
+    Local(Box<LocalShard>),
     Remote(RemoteShard),
 }
 
@@ -32,11 +31,14 @@ pub struct Membership {
 }
 
 impl Membership {
+    pub fn is_standalone(&self) -> bool {
+        self.table.uid == STANDALONE_UID
+    }
+
     /// A standalone table has no uid of its own, so its birth keeps its checkpoints apart from those
     /// of another table of the same name.
     pub fn in_bucket(&self, first_birth: u64) -> TableIdentity {
-        let uid =
-            if self.table.uid == STANDALONE_UID { first_birth.to_string() } else { self.table.uid.clone() };
+        let uid = if self.is_standalone() { first_birth.to_string() } else { self.table.uid.clone() };
         TableIdentity { uid, ..self.table.clone() }
     }
 }
@@ -49,28 +51,47 @@ pub struct PeerRequest {
     pub order: Order,
 }
 
+/// Any but `Cut` may be given again.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Order {
     /// Gives a [`Report`].
     Status,
-    /// Gives the checkpoint that the shard was created from, if any.
-    Origin,
+    /// Gives the shard's [`Past`].
+    Past,
     /// Fixes the contents of a checkpoint, for a client that last saw this epoch.
     Cut(CheckpointId, Option<u64>),
-    /// Waits until the checkpoint is on disk, and gives its [`Size`].
+    /// Waits until the checkpoint is on disk and sealed, and gives its [`Size`].
     Finish(CheckpointId),
-    /// Gives the [`StoredFile`]s, once the bucket has them.
+    /// Gives what was [`Uploaded`](crate::bucket::Uploaded), once the bucket has all of it.
     Upload(CheckpointId),
-    /// Removes the local copy, if there is one.
-    Remove(CheckpointId),
+    /// Removes the local checkpoints that aren't wanted.
+    Keep(Wanted),
+    /// Reads the copies of a checkpoint back, and gives the bytes of the local one and the bucket's.
+    Verify { id: CheckpointId, local: bool, uploaded: bool },
+    /// Gets a checked copy ready, and goes on serving.
+    Stage(Restoration),
+    /// Stops serving until `Switch`, restarts included.
+    Hold(Restoration),
+    /// Serves the staged copy. Like the two before, it gives the shard's [`Knowledge`].
+    Switch(Restoration),
+    /// Gives the [`Restoration`] that the shard is held for, if any.
+    Held,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Wanted {
+    pub checkpoints: Vec<CheckpointId>,
+    /// Later ones are left alone, since this order may be overtaken by a cut.
+    pub up_to: CheckpointId,
+    pub staged: Vec<CheckpointId>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Report {
     pub status: ShardStatus,
-    pub birth: u64,
-    pub knowledge: Knowledge,
+    pub transfers: Vec<Transfer>,
+    pub past: Past,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -80,20 +101,26 @@ pub struct Size {
 }
 
 impl Place {
-    pub fn local(&self) -> Option<&Shard> {
+    pub fn local(&self) -> Option<&LocalShard> {
         match self {
-            Self::Local(shard, _) => Some(shard),
+            Self::Local(shard) => Some(shard),
             Self::Remote(_) => None,
         }
     }
 
     pub async fn ask<T: DeserializeOwned>(&self, request: &PeerRequest) -> Result<T> {
         match self {
-            Self::Local(shard, bucket) => {
-                let answer = obey(shard, bucket.as_ref(), request).await?;
-                serde_json::from_value(answer).or_code(Code::Internal, "a shard's answer")
+            Self::Local(shard) => {
+                serde_json::from_value(shard.obey(request).await?).or_code(Code::Internal, "a shard's answer")
             }
             Self::Remote(remote) => ask_peer(remote, request).await,
+        }
+    }
+
+    pub async fn checkpoint_rows(&self, id: &CheckpointId, query: &RowsQuery) -> Result<Import<'static>> {
+        match self {
+            Self::Local(shard) => shard.copies.rows(id, query).await,
+            Self::Remote(peer) => peer.node.checkpoint_rows_of(&peer.table, peer.shard, id, query).await,
         }
     }
 }
@@ -101,37 +128,9 @@ impl Place {
 pub async fn ask_peer<T: DeserializeOwned>(peer: &RemoteShard, request: &PeerRequest) -> Result<T> {
     let shard = peer.shard.expect("a peer is one shard").to_string();
     let call = peer.node.call(Method::POST, &["v1", "tables", &peer.table, "shards", &shard]).json(request);
-    let call = if matches!(request.order, Order::Status | Order::Origin) { call } else { call.unhurried() };
+    let is_quick = matches!(request.order, Order::Status | Order::Past | Order::Held);
+    let call = if is_quick { call } else { call.unhurried() };
     call.receive().await.map_err(|error| error.within(format_args!("shard {shard}")))
-}
-
-async fn obey(shard: &Shard, bucket: Option<&Bucket>, request: &PeerRequest) -> Result<Value> {
-    let knowledge = block_in_place(|| shard.learn(&request.knowledge.clone().unwrap_or_default()))?;
-    Ok(match &request.order {
-        Order::Status => {
-            json!(block_in_place(|| Report { status: shard.status(), birth: shard.birth(), knowledge }))
-        }
-        Order::Origin => json!(shard.origin()),
-        Order::Cut(id, epoch) => {
-            shard.epoch().admit(*epoch)?;
-            json!(block_in_place(|| shard.begin_checkpoint(id))?)
-        }
-        Order::Finish(id) => {
-            let local = block_in_place(|| shard.local_checkpoint(id))?;
-            json!(Size { rows: local.rows, bytes: local.bytes })
-        }
-        Order::Upload(id) => {
-            let bucket = bucket
-                .ok_or_else(|| Code::InvalidConfig.error("this shard's manifest has no objectStore"))?;
-            let first_birth =
-                knowledge.births.first().ok_or_else(|| Code::Unavailable.error("the shards haven't met"))?;
-            let bucket = bucket.for_table(&request.membership.in_bucket(*first_birth));
-            let files: Vec<StoredFile> =
-                bucket.upload(block_in_place(|| shard.local_checkpoint(id))?.files).await?;
-            json!(files)
-        }
-        Order::Remove(id) => json!(block_in_place(|| shard.remove_checkpoint(id))?),
-    })
 }
 
 impl Destination for Place {
@@ -141,9 +140,7 @@ impl Destination for Place {
 
     async fn lookup(&self, lookup: &Lookup<'_>, epoch: Option<u64>, out: &mut [f32]) -> Result<()> {
         match self {
-            Self::Local(shard, _) => {
-                shard.epoch().admit(epoch).and_then(|()| block_in_place(|| shard.lookup(lookup, out)))
-            }
+            Self::Local(local) => block_in_place(|| local.slot.admit(epoch)?.lookup(lookup, out)),
             Self::Remote(remote) => remote.lookup(lookup, epoch, out).await,
         }
     }
@@ -157,9 +154,8 @@ impl Destination for Place {
 
     async fn write(&self, write: &Write<'_>, guards: Guards<'_>) -> Result<()> {
         match self {
-            Self::Local(shard, _) => {
-                shard.epoch().admit(guards.epoch)?;
-                block_in_place(|| shard.write(write, guards.retry_key))
+            Self::Local(local) => {
+                block_in_place(|| local.slot.admit(guards.epoch)?.write(write, guards.retry_key))
             }
             Self::Remote(remote) => remote.write(write, guards).await,
         }
@@ -167,7 +163,7 @@ impl Destination for Place {
 
     async fn prefetch(&self, ids: &[i64], epoch: Option<u64>) -> Result<()> {
         match self {
-            Self::Local(shard, _) => shard.epoch().admit(epoch).and_then(|()| shard.prefetch(ids)),
+            Self::Local(local) => local.slot.admit(epoch)?.prefetch(ids),
             Self::Remote(remote) => remote.prefetch(ids, epoch).await,
         }
     }

@@ -1,11 +1,14 @@
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use embank_api::checkpoint::{self, Checkpoint, CheckpointRequest};
+use embank_api::checkpoint::{
+    self, Checkpoint, CheckpointId, CheckpointRequest, Restored, RowsQuery, Verified,
+};
 use embank_api::manifest::{self, TableDefinition};
-use embank_api::request::{Lookup, Write};
+use embank_api::request::{Import, Lookup, Write};
 use embank_api::spec::{TableSpec, first_difference};
 use embank_api::status::{CacheStats, ShardStatus, TableStatus};
 use embank_api::{Code, Context, Result, ensure};
@@ -14,10 +17,11 @@ use embank_client::{Node, RemoteShard};
 use embank_engine::{Folder, Shard, ShardConfig, Workers};
 use tokio::task::{JoinSet, block_in_place};
 
-use crate::bucket::{Bucket, Purpose};
+use crate::bucket::{Bucket, Pin, Purpose};
 use crate::checkpoints::Coordinator;
+use crate::local::LocalShard;
+use crate::origin::Origins;
 use crate::place::{Membership, PeerRequest, Place};
-use crate::restore;
 use crate::shards::Shards;
 
 /// Reads the tables of a manifest file.
@@ -44,6 +48,34 @@ pub struct TableConfig {
     pub workers: Arc<Workers>,
 }
 
+impl TableConfig {
+    /// The shards that run in this process, and the others in order.
+    fn divide(&self) -> Result<(Range<u32>, Vec<RemoteShard>)> {
+        let TableDefinition { identity, spec } = &self.table;
+        let (name, shards) = (&identity.name, spec.shards);
+        let Placement::One { shard, peers } = &self.placement else { return Ok((0..shards, Vec::new())) };
+        let count = peers.len();
+        ensure!(
+            count == shards as usize,
+            InvalidConfig,
+            "table {name} has {shards} shards, but there are {count} peers"
+        );
+        ensure!(*shard < shards, InvalidConfig, "there is no shard {shard}: table {name} has {shards}");
+        let remote = |(index, node): (u32, &Node)| RemoteShard {
+            node: node.clone(),
+            table: name.clone(),
+            shard: Some(index),
+            dimension: spec.dimension as usize,
+        };
+        Ok((*shard..shard + 1, (0..).zip(peers).filter(|(index, _)| index != shard).map(remote).collect()))
+    }
+
+    fn of_shard(&self, shard: u32) -> ShardConfig {
+        let config = ShardConfig::new(self.table.clone(), shard, self.data_dir.clone(), self.workers.clone());
+        ShardConfig { created_marker: self.created_marker.clone(), ..config }
+    }
+}
+
 /// Shard 0's node takes the checkpoints, and the others pass such requests on to it.
 enum Checkpoints {
     Here(Arc<Coordinator>),
@@ -54,6 +86,9 @@ pub struct Table {
     config: TableConfig,
     shards: Arc<Shards>,
     checkpoints: Checkpoints,
+    bucket: Option<Bucket>,
+    /// Callers in this process have no epochs, so their lookups and writes wait for a restore instead.
+    gate: Arc<tokio::sync::RwLock<()>>,
     background: parking_lot::Mutex<JoinSet<()>>,
 }
 
@@ -69,75 +104,49 @@ impl Table {
         let TableDefinition { identity, spec } = &config.table;
         let membership = Membership { table: identity.clone(), shards: spec.shards, layout: spec.layout() };
         let store = spec.checkpoints.object_store.as_ref();
-        let bucket = store.map(|store| Bucket::connect(store, Purpose::Checkpoints)).transpose()?;
+        let rate = spec.checkpoints.upload_rate;
+        let bucket = store.map(|store| Bucket::connect(store, Purpose::Checkpoints, rate)).transpose()?;
 
-        let mut places = Vec::new();
-        if let Placement::One { shard, peers } = &config.placement {
-            let (name, count, shards) = (&identity.name, peers.len(), spec.shards);
-            ensure!(
-                count == shards as usize,
-                InvalidConfig,
-                "table {name} has {shards} shards, but there are {count} peers"
-            );
-            ensure!(*shard < shards, InvalidConfig, "there is no shard {shard}: table {name} has {shards}");
-        }
-        for index in 0..spec.shards {
-            if let Placement::One { shard, peers } = &config.placement
-                && *shard != index
-            {
-                let (node, table) = (peers[index as usize].clone(), identity.name.clone());
-                places.push(Place::Remote(RemoteShard {
-                    node,
-                    table,
-                    shard: Some(index),
-                    dimension: spec.dimension as usize,
-                }));
-                continue;
-            }
-            let shard = ShardConfig::new(
-                config.table.clone(),
-                index,
-                config.data_dir.clone(),
-                config.workers.clone(),
-            );
-            let shard = ShardConfig { created_marker: config.created_marker.clone(), ..shard };
-            let folder = block_in_place(|| Folder::lock(&shard))?;
-            if !folder.is_created() {
-                restore::create_shard(&config, &membership, &folder, index, places.first()).await?;
-            }
-            places.push(Place::Local(
-                Box::new(block_in_place(|| Shard::open_in(folder, shard))?),
-                bucket.clone(),
-            ));
+        let (own, peers) = config.divide()?;
+        let lock = |shard| Ok((shard, block_in_place(|| Folder::lock(&config.of_shard(shard)))?));
+        let folders = own.clone().map(lock).collect::<Result<Vec<_>>>()?;
+        let (restore_from, store) = (spec.restore_from.as_ref(), bucket.as_ref());
+        let origins =
+            Origins { membership: &membership, restore_from, store, folders: &folders, peers: &peers };
+        let pins = origins.create_missing().await?;
+        let mut places: Vec<_> = peers.into_iter().map(Place::Remote).collect();
+        for (shard, folder) in folders {
+            let local = block_in_place(|| LocalShard::open(folder, config.of_shard(shard), bucket.clone()))?;
+            places.insert(shard as usize, Place::Local(Box::new(local)));
         }
 
         let shards = Arc::new(Shards::new(places, membership)?);
         // A peer that is up knows whether this shard has lost its data, and it mustn't be ready if so.
         meet(&shards).await;
-        shards.local().try_for_each(Shard::check_sound)?;
+        shards.check_sound()?;
         let checkpoints = match &shards.places[0] {
             Place::Remote(first) => Checkpoints::There(first.node.clone()),
-            Place::Local(first, _) => {
-                let bucket =
-                    bucket.map(|bucket| bucket.for_table(&shards.membership.in_bucket(first.birth())));
-                let folder = config.data_dir.join(&identity.name);
-                Checkpoints::Here(Coordinator::start(
-                    shards.clone(),
-                    spec.checkpoints.clone(),
-                    bucket,
-                    &folder,
-                )?)
+            Place::Local(_) => {
+                let (policy, folder) = (spec.checkpoints.clone(), config.data_dir.join(&identity.name));
+                Checkpoints::Here(Coordinator::start(shards.clone(), policy, store, &folder).await?)
             }
         };
-        let mut background = JoinSet::new();
-        let greeting = shards.clone();
+        let (mut background, greeting) = (JoinSet::new(), shards.clone());
         // Peers must hear of a rollback here even if no client asks this node anything.
-        background.spawn(async move {
+        let greet = async move {
             while greeting.statuses().await.is_err() {
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
-        });
-        Ok(Self { config, shards, checkpoints, background: background.into() })
+            for pin in pins {
+                Pin::release(Some(pin)).await;
+            }
+        };
+        if shards.have_met() && own.len() == shards.places.len() {
+            greet.await;
+        } else {
+            background.spawn(greet);
+        }
+        Ok(Self { config, shards, checkpoints, bucket, gate: Arc::default(), background: background.into() })
     }
 
     pub fn spec(&self) -> &TableSpec {
@@ -182,29 +191,48 @@ impl Table {
     }
 
     /// The table's shard, if it has only one and that is in this process.
-    pub fn sole_shard(&self) -> Option<&Shard> {
-        self.shards.places[0].local().filter(|_| self.shards.places.len() == 1)
+    pub fn sole_shard(&self) -> Option<Arc<Shard>> {
+        self.shards.places[0].local().filter(|_| self.shards.places.len() == 1)?.slot.shard().ok()
     }
 
-    /// Of the shards in this process. It asks no peer.
+    /// Of the shards in this process, but for one that is being restored. It asks no peer.
     pub(crate) fn local_statuses(&self) -> Vec<ShardStatus> {
-        block_in_place(|| self.shards.local().map(Shard::status).collect())
+        block_in_place(|| self.open_shards().map(|shard| shard.status()).collect())
+    }
+
+    fn open_shards(&self) -> impl Iterator<Item = Arc<Shard>> {
+        self.shards.local().filter_map(|local| local.slot.shard().ok())
+    }
+
+    /// Whether this is shard 0's node.
+    pub fn takes_checkpoints(&self) -> bool {
+        matches!(self.checkpoints, Checkpoints::Here(_))
+    }
+
+    /// By this node, since it started.
+    pub fn uploaded_bytes(&self) -> u64 {
+        self.bucket.as_ref().map_or(0, Bucket::sent_bytes)
     }
 
     pub async fn lookup_into(&self, lookup: &Lookup<'_>, out: &mut [f32]) -> Result<()> {
+        let _gate = self.gate.read().await;
         route::lookup(&self.shards.places, self.dimension(), lookup, None, out).await
     }
 
     pub async fn write(&self, write: &Write<'_>) -> Result<()> {
+        let _gate = self.gate.read().await;
         route::write(&self.shards.places, self.dimension(), write, Guards::default()).await
     }
 
     pub async fn prefetch(&self, ids: &[i64]) -> Result<()> {
+        let _gate = self.gate.read().await;
         route::prefetch(&self.shards.places, ids, None).await
     }
 
     pub async fn status(&self) -> Result<TableStatus> {
-        let mut shards = self.shards.statuses().await?;
+        let reports = self.shards.statuses().await?;
+        let transfers = reports.iter().flat_map(|report| report.transfers.clone()).collect();
+        let mut shards: Vec<_> = reports.into_iter().map(|report| report.status).collect();
         let mut caches = BTreeMap::<String, CacheStats>::new();
         for (index, shard) in shards.iter_mut().enumerate() {
             if let Placement::One { peers, .. } = &self.config.placement {
@@ -212,18 +240,20 @@ impl Table {
             }
             shard.caches.iter().for_each(|(tier, stats)| caches.entry(tier.clone()).or_default().add(stats));
         }
-        let last_checkpoint =
-            checkpoint::select(&self.checkpoints().await?, checkpoint::LATEST).ok().cloned();
+        let (checkpoints, epoch) = (self.checkpoints().await?, self.shards.epoch());
         let devices: BTreeSet<_> = shards.iter().map(|shard| shard.device.as_str()).collect();
         Ok(TableStatus {
             name: self.name().into(),
             spec: self.spec().clone(),
-            epoch: self.shards.epoch().number,
+            epoch: epoch.number,
+            epoch_since: epoch.since,
             rows: shards.iter().map(|shard| shard.rows).sum(),
             device: Vec::from_iter(devices).join(", "),
             caches,
             shards,
-            last_checkpoint,
+            last_checkpoint: checkpoint::select(&checkpoints, checkpoint::LATEST).ok().cloned(),
+            checkpoint_error: checkpoint::trouble(&checkpoints).map(String::from),
+            transfers,
         })
     }
 
@@ -252,7 +282,7 @@ impl Table {
         }
     }
 
-    /// Takes an id or a name.
+    /// Like the calls below, it takes what [`checkpoint::select`] does.
     pub async fn delete_checkpoint(&self, checkpoint: &str) -> Result<()> {
         match &self.checkpoints {
             Checkpoints::Here(coordinator) => coordinator.delete(checkpoint).await,
@@ -260,9 +290,58 @@ impl Table {
         }
     }
 
+    /// Takes every shard back to a checkpoint, in a new epoch.
+    pub async fn restore(&self, checkpoint: &str) -> Result<Restored> {
+        self.guarded_restore(checkpoint, None).await
+    }
+
+    pub(crate) async fn guarded_restore(
+        &self,
+        checkpoint: &str,
+        retry_key: Option<&str>,
+    ) -> Result<Restored> {
+        match &self.checkpoints {
+            Checkpoints::Here(coordinator) => {
+                coordinator.restore(checkpoint, retry_key, self.gate.clone()).await
+            }
+            Checkpoints::There(node) => node.keyed_restore(self.name(), checkpoint, retry_key).await,
+        }
+    }
+
+    /// Has the shards read back every copy of a checkpoint.
+    pub async fn verify_checkpoint(&self, checkpoint: &str) -> Result<Verified> {
+        match &self.checkpoints {
+            Checkpoints::Here(coordinator) => coordinator.verify(checkpoint).await,
+            Checkpoints::There(node) => node.verify_checkpoint(self.name(), checkpoint).await,
+        }
+    }
+
+    /// Of every shard, or of the one that a peer asked for.
+    pub(crate) async fn checkpoint_rows(
+        &self,
+        checkpoint: &str,
+        only: Option<u32>,
+        query: &RowsQuery,
+    ) -> Result<Import<'static>> {
+        if only.is_some() {
+            return self.places(only)?[0]
+                .checkpoint_rows(&CheckpointId::try_from(checkpoint.to_owned())?, query)
+                .await;
+        }
+        let checkpoints = self.checkpoints().await?;
+        let Checkpoint { id, .. } = checkpoint::select(&checkpoints, checkpoint)?.readable()?;
+        for shard in query.shards_left(self.spec().shards) {
+            let rows = self.shards.places[shard as usize].checkpoint_rows(id, query).await?;
+            if !rows.ids.is_empty() {
+                return Ok(rows);
+            }
+        }
+        Ok(Import::default())
+    }
+
     /// Fails once the table must be opened again to go on.
     pub fn check_sound(&self) -> Result<()> {
-        self.shards.local().try_for_each(Shard::check_sound)
+        self.shards.check_sound()
     }
 
     /// Stores everything and refuses further writes. An unfinished upload goes on at the next open.
@@ -273,7 +352,7 @@ impl Table {
         if let Checkpoints::Here(coordinator) = &self.checkpoints {
             coordinator.stop().await;
         }
-        let outcomes: Vec<_> = block_in_place(|| self.shards.local().map(Shard::close).collect());
+        let outcomes: Vec<_> = block_in_place(|| self.open_shards().map(|shard| shard.close()).collect());
         outcomes.into_iter().collect()
     }
 }

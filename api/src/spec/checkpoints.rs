@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
-use super::validate_name;
+use super::{ByteSize, validate_name};
 use crate::{Code, Context, Result, ensure};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,6 +22,12 @@ pub struct Checkpoints {
     pub keep_local: u32,
     /// How many complete, unnamed checkpoints stay. Named ones stay until they are deleted.
     pub keep: u32,
+    /// A checkpoint that isn't complete after this long has failed. Its upload still goes on.
+    #[cfg_attr(feature = "schema", schemars(range(min = 1)))]
+    pub deadline_seconds: u32,
+    /// The most bytes a second that each node uploads. No limit by default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub upload_rate: Option<ByteSize>,
     /// The bucket that checkpoints are uploaded to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub object_store: Option<ObjectStore>,
@@ -29,7 +35,15 @@ pub struct Checkpoints {
 
 impl Default for Checkpoints {
     fn default() -> Self {
-        Self { schedule: None, time_zone: None, keep_local: 2, keep: 10, object_store: None }
+        Self {
+            schedule: None,
+            time_zone: None,
+            keep_local: 2,
+            keep: 10,
+            deadline_seconds: 3600,
+            upload_rate: None,
+            object_store: None,
+        }
     }
 }
 
@@ -52,6 +66,9 @@ impl Checkpoints {
     pub(super) fn validate(&self) -> Result<()> {
         self.parse_schedule()?;
         ensure!(self.keep > 0, InvalidConfig, "keep must be at least 1");
+        ensure!(self.deadline_seconds > 0, InvalidConfig, "deadlineSeconds must be at least 1");
+        let is_usable = self.upload_rate.is_none_or(|rate| rate.0 >= 1 << 10);
+        ensure!(is_usable, InvalidConfig, "uploadRate must be at least 1Ki");
         match &self.object_store {
             Some(store) => store.validate(),
             None => {
@@ -101,12 +118,24 @@ pub struct ObjectStore {
 }
 
 impl ObjectStore {
+    /// With keys from the environment, and the cloud's own endpoint.
+    pub fn at(url: impl Into<String>) -> Self {
+        Self {
+            url: url.into(),
+            credentials_secret: None,
+            ambient_credentials: false,
+            endpoint: None,
+            region: None,
+            allow_http: false,
+        }
+    }
+
     /// Whether reaching the store takes credentials.
     pub fn is_cloud(&self) -> bool {
         !self.url.starts_with("file://")
     }
 
-    fn validate(&self) -> Result<()> {
+    pub fn validate(&self) -> Result<()> {
         let url = &self.url;
         let starts = ["s3://", "gs://", "az://", "file:///"];
         ensure!(
@@ -142,7 +171,7 @@ pub struct RestoreFrom {
     /// The uid of the source table. Needed only where the name is ambiguous.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub uid: Option<String>,
-    /// A checkpoint's id or name, or `latest`.
+    /// A checkpoint's id or name, a step such as `step=1000`, or `latest`.
     #[serde(default = "latest")]
     pub checkpoint: String,
 }

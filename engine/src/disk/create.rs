@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use embank_api::key::shard_range;
 use embank_api::spec::first_difference;
-use embank_api::status::{Epoch, Knowledge};
+use embank_api::status::Knowledge;
 use embank_api::{Code, Result};
 
 use super::snapshot::{self, Summary};
@@ -25,7 +25,20 @@ pub struct Seed {
 }
 
 impl Folder {
+    /// Refuses to put an empty shard in the place of a lost one.
     pub fn create(&self, seed: Option<Seed>) -> Result<()> {
+        if let Some(loss) = self.loss().filter(|_| seed.is_none()) {
+            return Err(Code::Corrupt.error(loss));
+        }
+        self.build(seed, &Knowledge::default(), "")
+    }
+
+    /// Creates the shard in the place of one that was lost, of which its table knows `known`.
+    pub fn recreate(&self, seed: Seed, known: &Knowledge) -> Result<()> {
+        self.build(Some(seed), known, &format!(", after shard {} lost its volume", self.stamp.shard))
+    }
+
+    fn build(&self, seed: Option<Seed>, known: &Knowledge, why: &str) -> Result<()> {
         let draft = self.path.with_added_extension("new");
         durable::remove(&draft)?;
         durable::create_folder(&checkpoints_in(&draft))?;
@@ -34,18 +47,22 @@ impl Folder {
 
         let origin = seed.map(|seed| seed.origin);
         let base_is = origin.as_ref().map_or("its creation".into(), |origin| format!("checkpoint {origin}"));
-        let epoch = Epoch::default().next(base_is.clone(), jiff::Timestamp::now());
+        let epoch = known.epoch.next(format!("{base_is}{why}"), jiff::Timestamp::now());
         let state = State {
             format: FORMAT,
             stamp: self.stamp.clone(),
             base: FIRST_BASE,
             base_is,
-            birth: epoch.number,
-            knowledge: Knowledge { epoch, births: Vec::new() },
+            birth: known.births.get(self.stamp.shard as usize).copied().unwrap_or(epoch.number),
+            made: epoch.number,
+            knowledge: Knowledge { epoch, births: known.births.clone() },
             unlogged: false,
             origin,
+            held_for: None,
+            restored: None,
         };
         durable::write_json(&draft.join(STATE), &state)?;
+        snapshot::unlink(&self.path)?;
         durable::rename(&draft, &self.path)?;
         *self.state.lock() = Some(state);
         durable::remove(&self.downloads())

@@ -1,10 +1,13 @@
 //! File operations that survive power loss once they return, with errors that name the path.
+//! Each is a [`fail_point`].
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use embank_api::{Code, Context, Result};
+
+use super::fail_point;
 
 /// Names the path in an IO error. A file that we wrote and that is gone is damage, not a hiccup.
 pub fn at<T>(path: &Path, result: io::Result<T>) -> Result<T> {
@@ -14,6 +17,7 @@ pub fn at<T>(path: &Path, result: io::Result<T>) -> Result<T> {
 
 /// Works on files and folders.
 pub fn sync(path: &Path) -> Result<()> {
+    fail_point(format_args!("sync {}", path.display()))?;
     at(path, File::open(path).and_then(|file| file.sync_all()))
 }
 
@@ -29,6 +33,7 @@ pub fn create_folder(path: &Path) -> Result<()> {
 }
 
 pub fn rename(from: &Path, to: &Path) -> Result<()> {
+    fail_point(format_args!("rename {}", from.display()))?;
     at(to, fs::rename(from, to))?;
     sync_parent(to)
 }
@@ -36,6 +41,7 @@ pub fn rename(from: &Path, to: &Path) -> Result<()> {
 /// Replaces the file as a whole.
 pub fn write(path: &Path, contents: &[u8]) -> Result<()> {
     let draft = path.with_added_extension("new");
+    fail_point(format_args!("write {}", draft.display()))?;
     at(
         &draft,
         File::create(&draft).and_then(|mut file| file.write_all(contents).and_then(|()| file.sync_all())),
@@ -54,6 +60,7 @@ pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path, format: u32) -> Re
 
 /// Removes a file or a folder if it is there. A crash may undo this.
 pub fn remove(path: &Path) -> Result<()> {
+    fail_point(format_args!("remove {}", path.display()))?;
     match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         result => at(path, result),

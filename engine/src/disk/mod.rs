@@ -3,17 +3,25 @@
 //! ```text
 //! <data>/<table>/shard-<i>.lock
 //! <data>/<table>/shard-<i>.created   tells a folder that was lost from one that never was
+//! <data>/<table>/shard-<i>.reserve   space for a full disk
 //! <data>/<table>/shard-<i>/
 //!     state.json          the stamp, the epoch and the base's number; replacing it commits a cut
 //!     base-<n>/           the snapshot made by cut n
 //!     journal/<n>.keys    the idempotency keys as of cut n
 //!     journal/<n>.log     the writes after cut n
 //!     checkpoints/<id>/   snapshots
+//!     staged/<id>/        a snapshot that a restore is about to make the base
 //!     live/               the running RocksDB, made anew from the base at each start
 //! ```
 
+pub mod checked_json;
 mod create;
 pub mod durable;
+mod fail_point;
+mod reader;
+mod reserve;
+mod rewind;
+mod shelf;
 mod snapshot;
 
 use std::fs::{File, TryLockError};
@@ -28,6 +36,11 @@ use serde::{Deserialize, Serialize};
 
 pub use create::Seed;
 use durable::at;
+pub use fail_point::fail_point;
+pub use reader::SnapshotReader;
+pub use reserve::Reserve;
+pub use rewind::Restoration;
+pub use shelf::{Contents, Shelf, Tick, piece_of, read_piece};
 pub use snapshot::LocalCheckpoint;
 use snapshot::Summary;
 
@@ -55,11 +68,27 @@ pub(crate) struct State {
     /// What the base is, in words for a client that was rolled back to it.
     pub base_is: String,
     pub birth: u64,
+    /// The epoch in which this folder was created: the birth, unless it replaces a lost one.
+    made: u64,
     pub knowledge: Knowledge,
     /// Set while the shard runs without a journal. Finding it at start means that writes were lost.
     pub unlogged: bool,
     /// The checkpoint that the shard was created from.
     pub origin: Option<String>,
+    held_for: Option<Restoration>,
+    /// The last restore in place, so that a repeated order changes nothing.
+    restored: Option<Restoration>,
+}
+
+/// Where a shard comes from, and what it knows of the others.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Past {
+    pub birth: u64,
+    /// The epoch in which its folder was created.
+    pub made: u64,
+    /// The checkpoint that it was created from.
+    pub origin: Option<String>,
+    pub knowledge: Knowledge,
 }
 
 /// A locked shard folder, which may not have been created yet.
@@ -67,6 +96,9 @@ pub struct Folder {
     path: PathBuf,
     stamp: Stamp,
     state: Mutex<Option<State>>,
+    /// A file which shows that the shard was created before.
+    marker: Option<PathBuf>,
+    shelf: Shelf,
     lock: File,
 }
 
@@ -115,24 +147,45 @@ impl Folder {
             return Err(Code::InvalidConfig
                 .error(format!("{path} holds data with {field} {stored}, but the table has {wanted}")));
         }
-        if state.is_none() {
-            for marker in [&created_marker(&path)].into_iter().chain(&config.created_marker) {
-                ensure!(
-                    !marker.exists(),
-                    Corrupt,
-                    "shard {shard} has lost its data: {} is gone, though {} shows that it was created; restore a checkpoint into a new table",
-                    path.display(),
-                    marker.display()
-                );
-            }
-        }
-        let folder = Self { path, stamp, state: Mutex::new(state), lock };
+        let mut markers = [created_marker(&path)].into_iter().chain(config.created_marker.clone());
+        let marker = markers.find(|marker| marker.exists());
+        let folder =
+            Self { shelf: Shelf::of(path.clone()), path, stamp, state: Mutex::new(state), marker, lock };
         durable::remove(&folder.downloads())?;
         Ok(folder)
     }
 
     pub fn is_created(&self) -> bool {
         self.state.lock().is_some()
+    }
+
+    /// Nothing until the shard is created.
+    pub fn past(&self) -> Option<Past> {
+        let State { birth, made, origin, knowledge, .. } = self.state.lock().clone()?;
+        Some(Past { birth, made, origin, knowledge })
+    }
+
+    /// Says so if the folder is missing though the shard was created before.
+    pub fn loss(&self) -> Option<String> {
+        let marker = self.marker.as_ref().filter(|_| !self.is_created())?.display();
+        let (shard, path) = (self.stamp.shard, self.path.display());
+        Some(format!(
+            "shard {shard} has lost its data: {path} is gone, though {marker} shows that it was created"
+        ))
+    }
+
+    /// The birth of the shard that was here, if the file beside its folder is left.
+    pub fn recorded_birth(&self) -> Option<u64> {
+        std::fs::read_to_string(created_marker(&self.path)).ok()?.parse().ok()
+    }
+
+    pub fn shelf(&self) -> &Shelf {
+        &self.shelf
+    }
+
+    /// For work that must succeed on a full disk, and may be run again.
+    pub(crate) fn with_reserve<T>(&self, work: impl FnMut() -> Result<T>) -> Result<T> {
+        self.shelf.reserve().spend(work)
     }
 
     /// A place on the same disk for what [`Self::create`] needs. It is emptied afterwards.
@@ -148,7 +201,7 @@ impl Folder {
         let mut committed = self.state.lock();
         let mut state = committed.clone().expect("the folder is created before it is used");
         change(&mut state);
-        durable::write_json(&self.path.join(STATE), &state)?;
+        self.with_reserve(|| durable::write_json(&self.path.join(STATE), &state))?;
         *committed = Some(state);
         Ok(())
     }
@@ -185,9 +238,13 @@ impl Folder {
 
     /// Finishes or removes what a crash left half done.
     pub(crate) fn tidy(&self) -> Result<()> {
-        if !created_marker(&self.path).exists() {
-            durable::write(&created_marker(&self.path), b"")?;
+        let State { birth, held_for, .. } = self.state();
+        ensure!(held_for.is_none(), Conflict, "{} is in the middle of a restore", self.path.display());
+        if self.recorded_birth() != Some(birth) {
+            self.with_reserve(|| durable::write(&created_marker(&self.path), birth.to_string().as_bytes()))?;
         }
+        self.discard_journal_if_asked()?;
+        self.with_reserve(|| self.shelf.unstage_all_but(&[]))?;
         for (name, path) in durable::list(&checkpoints_in(&self.path))? {
             if name.ends_with(".new") || name.ends_with(".old") {
                 durable::remove(&path)?;
@@ -196,23 +253,17 @@ impl Folder {
         self.remove_other_bases()
     }
 
-    fn checkpoint(&self, id: &CheckpointId) -> PathBuf {
-        checkpoints_in(&self.path).join(id.as_str())
-    }
-
     /// Keeps the committed base as a checkpoint.
     pub(crate) fn publish(&self, id: &CheckpointId) -> Result<()> {
-        snapshot::link(&self.base(self.state().base), &self.checkpoint(id))
+        snapshot::link(&self.base(self.state().base), &self.shelf.path(id))
     }
 
     pub(crate) fn read_checkpoint(&self, id: &CheckpointId) -> Result<LocalCheckpoint> {
-        let path = self.checkpoint(id);
-        ensure!(path.exists(), NotFound, "shard {} has no copy of checkpoint {id}", self.stamp.shard);
-        LocalCheckpoint::read(&path)
+        self.shelf.read(id)
     }
 
     pub(crate) fn remove_checkpoint(&self, id: &CheckpointId) -> Result<()> {
-        snapshot::unlink(&self.checkpoint(id))
+        self.shelf.remove(id)
     }
 }
 

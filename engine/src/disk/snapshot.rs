@@ -12,6 +12,8 @@ use super::FORMAT;
 use super::durable::{self, at};
 
 const SUMMARY: &str = "embank.json";
+/// A checkpoint's list of its other files.
+pub const SEAL: &str = "contents.json";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Summary {
@@ -32,15 +34,23 @@ impl Summary {
     }
 }
 
+/// RocksDB never changes a table file, but may write to the small ones.
+pub fn is_shared(name: &str) -> bool {
+    name.ends_with(".sst")
+}
+
+fn files_of(snapshot: &Path) -> Result<Vec<(String, PathBuf)>> {
+    Ok(durable::list(snapshot)?.into_iter().filter(|(name, _)| !name.starts_with(SEAL)).collect())
+}
+
 /// Makes `to` a copy of a snapshot, whole or absent.
 pub fn link(from: &Path, to: &Path) -> Result<()> {
     let draft = to.with_added_extension("new");
     durable::remove(&draft)?;
     durable::create_folder(&draft)?;
-    for (name, source) in durable::list(from)? {
+    for (name, source) in files_of(from)? {
         let target = draft.join(&name);
-        // RocksDB never changes a table file, but may write to the small ones.
-        if name.ends_with(".sst") {
+        if is_shared(&name) {
             at(&target, fs::hard_link(source, &target))?;
         } else {
             at(&target, fs::copy(source, &target))?;
@@ -72,7 +82,7 @@ pub struct LocalCheckpoint {
 
 impl LocalCheckpoint {
     pub(super) fn read(snapshot: &Path) -> Result<Self> {
-        let files = durable::list(snapshot)?;
+        let files = files_of(snapshot)?;
         let sizes = files.iter().map(|(_, path)| Ok(at(path, fs::metadata(path))?.len()));
         Ok(Self { rows: Summary::read(snapshot)?.rows, bytes: sizes.sum::<Result<_>>()?, files })
     }

@@ -4,6 +4,7 @@
 mod entry;
 mod replay;
 mod retry;
+mod watermark;
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, IoSlice, Write};
@@ -19,8 +20,10 @@ use parking_lot::Mutex;
 use entry::HEADER_BYTES;
 pub use entry::Header;
 pub use retry::{Record, RetryKey, RetryKeys};
+use watermark::Watermark;
 
 use crate::durable::{self, at};
+use crate::fail_point;
 
 /// A place in the journal: bytes from the start of the oldest file that was open at start.
 #[derive(Clone, Copy)]
@@ -30,6 +33,7 @@ pub struct Journal {
     folder: PathBuf,
     tail: Mutex<Tail>,
     synced: AtomicU64,
+    watermark: Watermark,
     /// Held during a sync, so writers that arrive meanwhile share the next one. After a failed
     /// sync the kernel may have dropped the pages, so the failure stays.
     sync_failure: Mutex<Option<Error>>,
@@ -68,11 +72,22 @@ fn numbered_files(folder: &Path) -> Result<impl Iterator<Item = (u64, PathBuf)>>
         .filter_map(|(name, path)| Some((name.split('.').next()?.parse().ok()?, path))))
 }
 
+fn last_number(folder: &Path, least: u64) -> Result<u64> {
+    Ok(numbered_files(folder)?.map(|file| file.0).fold(least, u64::max))
+}
+
 impl Journal {
     pub fn create(folder: &Path, number: u64) -> Result<()> {
         durable::create_folder(folder)?;
         open_log(folder, number)?;
         RetryKeys::save(&keys_path(folder, number), &[])
+    }
+
+    /// Starts an empty journal numbered above `base` and all that is in the folder, and gives the number.
+    pub fn begin_after(folder: &Path, base: u64) -> Result<u64> {
+        durable::create_folder(folder)?;
+        let number = last_number(folder, base.max(Watermark::open(folder)?.get().0))? + 1;
+        Self::create(folder, number).map(|()| number)
     }
 
     /// Replays the entries after base `base`, and gets ready to append after them.
@@ -81,18 +96,27 @@ impl Journal {
         base: u64,
         mut apply: impl FnMut(&Header, &[u8]) -> Result<()>,
     ) -> Result<Self> {
-        let last = numbered_files(&folder)?.map(|file| file.0).fold(base, u64::max);
+        let watermark = Watermark::open(&folder)?;
+        let (marked, marked_bytes) = watermark.get();
+        let last = last_number(&folder, base.max(marked))?;
         let (mut start, mut end) = (0, 0);
         for number in base..=last {
             start = end;
-            end += replay::replay(&log_path(&folder, number), number == last, &mut apply)?;
+            let synced = if number == marked { marked_bytes } else { 0 };
+            end += replay::replay(&log_path(&folder, number), number == last, synced, &mut apply)?;
         }
         let file = open_log(&folder, last)?;
         // What a killed process wrote may be only in the page cache, and a retry will rely on it.
         at(&log_path(&folder, last), file.set_len(end - start).and_then(|()| file.sync_all()))?;
+        watermark.set((last, end - start));
         let tail = Tail { file: Arc::new(file), number: last, start, last_cut: 0, end, ragged: false };
-        let journal =
-            Self { folder, tail: Mutex::new(tail), synced: end.into(), sync_failure: Mutex::new(None) };
+        let journal = Self {
+            folder,
+            tail: Mutex::new(tail),
+            synced: end.into(),
+            watermark,
+            sync_failure: Mutex::new(None),
+        };
         journal.drop_before(base)?;
         Ok(journal)
     }
@@ -108,6 +132,7 @@ impl Journal {
 
     /// After a failure the entry isn't in the journal.
     pub fn append(&self, header: Header, body: &Encoded) -> Result<()> {
+        fail_point(format_args!("append to the journal"))?;
         let mut tail = self.tail.lock();
         let offset = tail.end - tail.start;
         let header = header.placed(offset, self.synced.load(Ordering::Acquire) - tail.start);
@@ -138,6 +163,7 @@ impl Journal {
             drop(tail);
             match file.sync_data() {
                 Ok(()) => {
+                    self.watermark.set((number, end - start));
                     let before = self.synced.swap(end, Ordering::AcqRel);
                     drop_cached_pages(&file, before.saturating_sub(start)..end - start);
                 }

@@ -13,10 +13,12 @@ use crate::durable::at;
 /// Calls `apply` for each entry, and gives the length of the file's sound part.
 ///
 /// A crash can tear only what wasn't synced, and none of that was acknowledged. So a bad entry ends
-/// the journal, unless a later entry or file shows that it had been synced: that is damage.
+/// the journal, unless it is known to have been synced: that is damage. A later entry or file shows
+/// that, and so does `synced`, a length that the file is known to have had on disk.
 pub fn replay(
     path: &Path,
     is_last: bool,
+    synced: u64,
     apply: &mut impl FnMut(&Header, &[u8]) -> Result<()>,
 ) -> Result<u64> {
     let file = at(path, File::open(path))?;
@@ -41,7 +43,7 @@ pub fn replay(
         offset += header.entry_bytes();
     }
 
-    let mut was_synced = !is_last && offset < file_bytes;
+    let mut was_synced = offset < synced || (!is_last && offset < file_bytes);
     at(path, reader.seek(SeekFrom::Start(offset)))?;
     for later in (offset / HEADER_BYTES..file_bytes / HEADER_BYTES).map(|block| block * HEADER_BYTES) {
         at(path, reader.read_exact(bytemuck::bytes_of_mut(&mut header)))?;
@@ -50,7 +52,7 @@ pub fn replay(
     ensure!(
         !was_synced,
         Corrupt,
-        "{} is damaged at byte {offset}, where it holds acknowledged writes",
+        "{} is damaged at byte {offset}, where it holds acknowledged writes; to give up the writes since the last cut, create an empty file named discard-journal beside the journal's folder",
         path.display()
     );
     Ok(offset)

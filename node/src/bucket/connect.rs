@@ -78,14 +78,17 @@ fn choose_variables(
     Ok(variables)
 }
 
+pub fn folder_of(url: &str) -> Option<std::path::PathBuf> {
+    let url = reqwest::Url::parse(url).ok()?;
+    (url.scheme() == "file" && url.query().or(url.fragment()).is_none()).then(|| url.to_file_path().ok())?
+}
+
 /// Gives the store, and the path in it that the URL names.
 pub fn connect(store: &spec::ObjectStore, purpose: Purpose) -> Result<(Arc<dyn ObjectStore>, Path)> {
     let url = &store.url;
     if !store.is_cloud() {
-        let folder = reqwest::Url::parse(url).ok().filter(|url| url.query().or(url.fragment()).is_none());
-        let folder = folder.and_then(|url| url.to_file_path().ok());
-        let folder =
-            folder.ok_or_else(|| Code::InvalidConfig.error(format!("{url} is not a folder's URL")))?;
+        let folder = folder_of(url)
+            .ok_or_else(|| Code::InvalidConfig.error(format!("{url} is not a folder's URL")))?;
         match purpose {
             Purpose::Checkpoints => embank_engine::durable::create_folder(&folder)?,
             Purpose::Restore => ensure!(folder.is_dir(), NotFound, "{url} doesn't exist"),
@@ -117,8 +120,9 @@ pub fn connect(store: &spec::ObjectStore, purpose: Purpose) -> Result<(Arc<dyn O
         .with_allow_http(store.allow_http)
         .with_no_system_certificates(is_plain)
         .with_timeout(Duration::from_secs(120));
+    // Few, so that an outage soon shows in the table's status. Callers try again for longer.
     let retry =
-        RetryConfig { max_retries: 8, retry_timeout: Duration::from_secs(60), ..RetryConfig::default() };
+        RetryConfig { max_retries: 5, retry_timeout: Duration::from_secs(20), ..RetryConfig::default() };
 
     // The three builders have these methods in common, but no trait.
     macro_rules! build {

@@ -1,81 +1,200 @@
-//! Moves a checkpoint's files between a folder and the bucket, in bounded memory.
+//! Moves a checkpoint's pieces between a folder and the bucket, in bounded memory.
 
+use std::collections::BTreeMap;
+use std::fs::{File, OpenOptions};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
-use embank_api::checkpoint::StoredFile;
-use embank_api::{Code, Context, Result, ensure};
+use bytes::Bytes;
+use embank_api::checkpoint::{Piece, StoredFile};
+use embank_api::spec::ByteSize;
+use embank_api::{Code, Result, ensure};
 use embank_engine::durable::{self, at};
+use embank_engine::{piece_of, read_piece};
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::ObjectStoreExt;
-use object_store::buffered::BufWriter;
-use tokio::fs::File;
-use tokio::io::{AsyncWriteExt, BufReader};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::task::block_in_place;
+use tokio::time::Instant;
 
-use super::Bucket;
+use super::{Bucket, fail_point};
+use crate::effort::{Progress, aside, patiently};
 
-const FILES_AT_ONCE: usize = 4;
-const PART_BYTES: usize = 8 << 20;
+const PIECES_IN_MEMORY: usize = 4;
+/// Most pieces only need to be looked for.
+const PIECES_AT_ONCE: usize = 16;
+
+/// The ETag that each piece had when it was known to be sound, by its hash. A piece with another
+/// may have been overwritten, whatever its name and size say.
+pub type Tags = Mutex<BTreeMap<String, String>>;
+
+#[derive(Serialize, Deserialize)]
+pub struct Uploaded {
+    pub files: Vec<StoredFile>,
+    pub sent_bytes: u64,
+}
+
+/// The bounds that a table's shards in one process share.
+pub(super) struct Traffic {
+    memory: Semaphore,
+    upload_rate: Option<ByteSize>,
+    /// When the pieces so far will have been paid for at that rate.
+    paid_until: Mutex<Instant>,
+    sent_bytes: AtomicU64,
+}
+
+impl Traffic {
+    pub fn new(upload_rate: Option<ByteSize>) -> Self {
+        let (memory, paid_until) = (Semaphore::new(PIECES_IN_MEMORY), Mutex::new(Instant::now()));
+        Self { memory, upload_rate, paid_until, sent_bytes: 0.into() }
+    }
+
+    async fn room(&self) -> SemaphorePermit<'_> {
+        self.memory.acquire().await.expect("it is never closed")
+    }
+
+    async fn pace(&self, bytes: u64) {
+        let Some(rate) = self.upload_rate else { return };
+        let until = {
+            let mut paid_until = self.paid_until.lock();
+            *paid_until =
+                Instant::now().max(*paid_until) + Duration::from_secs_f64(bytes as f64 / rate.0 as f64);
+            *paid_until
+        };
+        tokio::time::sleep_until(until).await;
+    }
+}
+
+/// Runs `work` on some pieces at a time, and adds up its answers.
+async fn each_piece<'a, F: Future<Output = Result<u64>>>(
+    files: &'a [StoredFile],
+    progress: &Progress,
+    work: impl Fn(&'a StoredFile, u64, &'a Piece) -> F,
+) -> Result<u64> {
+    let mut jobs = Vec::new();
+    for file in files {
+        jobs.extend(file.placed_pieces().map(|(offset, piece)| (file, offset, piece)));
+    }
+    let run = |index: usize| {
+        let (file, offset, piece) = jobs[index];
+        let job = work(file, offset, piece);
+        async move { job.await.inspect(|_| progress.advance(piece.bytes)) }
+    };
+    let answers = stream::iter(0..jobs.len()).map(run).buffer_unordered(PIECES_AT_ONCE);
+    answers.try_fold(0, |sum, answer| async move { Ok(sum + answer) }).await
+}
 
 impl Bucket {
-    /// Uploads those of the named files that the bucket lacks.
-    pub async fn upload(&self, files: Vec<(String, PathBuf)>) -> Result<Vec<StoredFile>> {
-        stream::iter(files)
-            .map(|(name, path)| self.upload_file(name, path))
-            .buffered(FILES_AT_ONCE)
-            .try_collect()
-            .await
+    /// Since this process started.
+    pub fn sent_bytes(&self) -> u64 {
+        self.traffic.sent_bytes.load(Relaxed)
     }
 
-    async fn upload_file(&self, name: String, path: PathBuf) -> Result<StoredFile> {
-        let hashed = path.clone();
-        let hashing = tokio::task::spawn_blocking(move || {
-            let mut hasher = blake3::Hasher::new();
-            hasher.update_reader(std::fs::File::open(hashed)?)?;
-            Ok((hasher.finalize().to_string(), hasher.count()))
-        });
-        let (hash, bytes) = at(&path, hashing.await.or_code(Code::Internal, "hashing a file")?)?;
-        let object = self.file(&hash);
-        match self.store.head(&object).await {
-            Ok(stored) if stored.size == bytes => return Ok(StoredFile { name, hash, bytes }),
-            Ok(_) | Err(object_store::Error::NotFound { .. }) => {}
-            Err(error) => return self.checked(Err(error)),
-        }
-        let mut reader = BufReader::with_capacity(1 << 20, at(&path, File::open(&path).await)?);
-        let mut writer =
-            BufWriter::with_capacity(self.store.clone(), object, PART_BYTES).with_max_concurrency(2);
-        let doing = format!("uploading {name} to {}", self.url);
-        if let Err(error) = tokio::io::copy_buf(&mut reader, &mut writer).await {
-            // Parts that stayed would be paid for, unseen.
-            let _ = writer.abort().await;
-            return Err(error).or_code(Code::Unavailable, doing);
-        }
-        writer.shutdown().await.or_code(Code::Unavailable, doing)?;
-        Ok(StoredFile { name, hash, bytes })
+    pub(super) fn piece_url(&self, piece: &Piece) -> String {
+        format!("{}/files/{}", self.url, piece.hash)
     }
 
-    /// Fills `folder` with durable copies, each checked against its hash.
-    pub async fn download(&self, files: &[StoredFile], folder: &Path) -> Result<()> {
-        tokio::task::block_in_place(|| durable::create_folder(folder))?;
-        let downloads: Vec<_> =
-            files.iter().map(|file| self.download_file(file, folder.join(&file.name))).collect();
-        stream::iter(downloads).buffer_unordered(FILES_AT_ONCE).try_collect().await
+    /// Sends the pieces that the bucket lacks or has damaged.
+    pub async fn upload(
+        &self,
+        folder: &Path,
+        files: Vec<StoredFile>,
+        tags: &Tags,
+        progress: &Progress,
+    ) -> Result<Uploaded> {
+        let upload = |file: &StoredFile, offset, piece| {
+            self.upload_piece(folder.join(&file.name), offset, piece, tags)
+        };
+        let sent_bytes = each_piece(&files, progress, upload).await?;
+        Ok(Uploaded { files, sent_bytes })
     }
 
-    async fn download_file(&self, stored: &StoredFile, path: PathBuf) -> Result<()> {
-        let (object, url) = (self.file(&stored.hash), format!("{}/files/{}", self.url, stored.hash));
-        let size = self.checked(self.store.head(&object).await)?.size;
-        ensure!(size == stored.bytes, Corrupt, "{url} has {size} bytes instead of {}", stored.bytes);
-        let mut file = at(&path, File::create(&path).await)?;
-        let mut hasher = blake3::Hasher::new();
-        // By ranges, since the library's time-out covers a whole body.
-        for start in (0..size).step_by(PART_BYTES) {
-            let part = self
-                .checked(self.store.get_range(&object, start..size.min(start + PART_BYTES as u64)).await)?;
-            hasher.update(&part);
-            at(&path, file.write_all(&part).await)?;
+    async fn upload_piece(&self, path: PathBuf, offset: u64, piece: &Piece, tags: &Tags) -> Result<u64> {
+        let object = self.path("files", &piece.hash);
+        let stored = self.found(self.store.head(&object).await)?.filter(|stored| stored.size == piece.bytes);
+        let tag = stored.as_ref().and_then(|stored| stored.e_tag.as_ref());
+        if tag.is_some() && tag == tags.lock().get(&piece.hash) {
+            return Ok(0);
         }
-        ensure!(hasher.finalize().to_string() == stored.hash, Corrupt, "{url} doesn't match its hash");
-        at(&path, file.flush().await)?;
-        at(&path, file.sync_all().await)
+        let _room = self.traffic.room().await;
+        let remember = |tag: Option<String>| tags.lock().extend(tag.map(|tag| (piece.hash.clone(), tag)));
+        if stored.is_some() {
+            match self.fetch(piece).await {
+                Ok((_, tag)) => {
+                    remember(tag);
+                    return Ok(0);
+                }
+                Err(error) if error.code == Code::Corrupt => tracing::warn!("{error}, so it is sent again"),
+                Err(error) => return Err(error),
+            }
+        }
+        self.traffic.pace(piece.bytes).await;
+        let wanted = piece.clone();
+        let bytes = aside(move || read_piece(&path, offset, &wanted)).await?;
+        fail_point("put", &object)?;
+        remember(self.reached(self.store.put(&object, bytes.into()).await)?.e_tag);
+        self.traffic.sent_bytes.fetch_add(piece.bytes, Relaxed);
+        Ok(piece.bytes)
+    }
+
+    /// Gives a piece and its ETag, only if it matches its hash.
+    async fn fetch(&self, piece: &Piece) -> Result<(Bytes, Option<String>)> {
+        let (object, url) = (self.path("files", &piece.hash), self.piece_url(piece));
+        fail_point("get", &object)?;
+        let reply = self.found(self.store.get(&object).await)?;
+        let reply = reply.ok_or_else(|| Code::Corrupt.error(format!("{url} is missing")))?;
+        let (size, tag) = (reply.meta.size, reply.meta.e_tag.clone());
+        ensure!(size == piece.bytes, Corrupt, "{url} has {size} bytes instead of {}", piece.bytes);
+        let bytes = self.reached(reply.bytes().await)?;
+        let hashed = bytes.clone();
+        ensure!(
+            aside(move || Ok(piece_of(&hashed))).await? == *piece,
+            Corrupt,
+            "{url} doesn't match its hash"
+        );
+        Ok((bytes, tag))
+    }
+
+    /// Makes `folder` a durable copy of a shard's files, whole or absent.
+    pub async fn download(&self, files: &[StoredFile], folder: &Path, progress: &Progress) -> Result<()> {
+        let draft = &folder.with_added_extension("new");
+        let paths = || files.iter().map(|file| draft.join(&file.name));
+        block_in_place(|| {
+            durable::remove(draft)?;
+            durable::create_folder(draft)?;
+            paths().try_for_each(|path| at(&path, File::create(&path)).map(drop))
+        })?;
+        let download =
+            |file: &StoredFile, offset, piece| self.download_piece(draft.join(&file.name), offset, piece);
+        let outcome = each_piece(files, progress, download).await;
+        block_in_place(|| {
+            let finished = outcome.and_then(|_| {
+                paths().try_for_each(|path| durable::sync(&path))?;
+                durable::sync(draft)?;
+                durable::rename(draft, folder)
+            });
+            finished.inspect_err(|_| drop(durable::remove(draft)))
+        })
+    }
+
+    async fn download_piece(&self, path: PathBuf, offset: u64, piece: &Piece) -> Result<u64> {
+        let _room = self.traffic.room().await;
+        let (bytes, _) = patiently(|| self.fetch(piece)).await?;
+        // Opened here, so that a write which outlives an interrupted download can't reach the next.
+        let file = at(&path, OpenOptions::new().write(true).open(&path))?;
+        aside(move || at(&path, file.write_all_at(&bytes, offset)).map(|()| bytes.len() as u64)).await
+    }
+
+    /// Reads every piece back, and counts the bytes.
+    pub async fn check(&self, files: &[StoredFile], progress: &Progress) -> Result<u64> {
+        each_piece(files, progress, |_, _, piece| async move {
+            let _room = self.traffic.room().await;
+            patiently(|| self.fetch(piece)).await.map(|_| piece.bytes)
+        })
+        .await
     }
 }

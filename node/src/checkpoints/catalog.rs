@@ -1,25 +1,43 @@
 //! What shard 0's node remembers of a table's checkpoints, and which of them retention lets go.
 
+use std::path::Path;
+
 use embank_api::checkpoint::{Checkpoint, CheckpointId, CheckpointState};
-use embank_api::spec;
+use embank_api::{Result, spec};
+use embank_engine::durable;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub const FORMAT: u32 = 1;
+use crate::place::Wanted;
+
+pub const FILE_NAME: &str = "checkpoints.json";
+const FORMAT: u32 = 1;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Catalog {
     format: u32,
+    /// When shard 0's folder was made. Beside another folder, this list says nothing.
+    pub folder_made: u64,
     /// Oldest first.
     pub entries: Vec<Entry>,
     /// The time in the newest id, so that ids keep rising when the clock steps back.
     pub last_created: Timestamp,
     /// The schedule has no run left to make up to this time.
     pub scheduled_until: Option<Timestamp>,
-    /// Copies that are no longer listed, and go as soon as their shards or the bucket answer.
-    pub unwanted_local: Vec<CheckpointId>,
+    /// No longer listed, and deleted as soon as the bucket answers.
     pub unwanted_remote: Vec<CheckpointId>,
+    /// Retention leaves these alone.
+    #[serde(skip)]
+    pub in_use: Vec<(CheckpointId, Use)>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Use {
+    /// Being finished or uploaded. It may still be deleted once it has failed.
+    Writing,
+    /// Being restored or verified.
+    Reading,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -29,44 +47,78 @@ pub struct Entry {
     pub retry_key: Option<String>,
 }
 
-impl Default for Catalog {
-    fn default() -> Self {
-        Self {
-            format: FORMAT,
-            entries: Vec::new(),
-            last_created: Timestamp::UNIX_EPOCH,
-            scheduled_until: None,
-            unwanted_local: Vec::new(),
-            unwanted_remote: Vec::new(),
-        }
-    }
+/// Whether the shards hold it, and the bucket is still to get it.
+pub fn awaits_upload(checkpoint: &Checkpoint) -> bool {
+    checkpoint.local && checkpoint.state != CheckpointState::Complete
 }
 
 impl Catalog {
-    pub fn checkpoints(&self) -> impl Iterator<Item = &Checkpoint> {
+    /// `checkpoints` are those that the bucket has, oldest first.
+    pub fn new(folder_made: u64, checkpoints: Vec<Checkpoint>) -> Self {
+        let newest = checkpoints.last().map(|checkpoint| checkpoint.created_at);
+        Self {
+            format: FORMAT,
+            folder_made,
+            entries: checkpoints
+                .into_iter()
+                .map(|checkpoint| Entry { checkpoint, retry_key: None })
+                .collect(),
+            last_created: newest.unwrap_or(Timestamp::UNIX_EPOCH),
+            scheduled_until: newest,
+            unwanted_remote: Vec::new(),
+            in_use: Vec::new(),
+        }
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        durable::read_json(path, FORMAT)
+    }
+
+    pub fn checkpoints(&self) -> impl DoubleEndedIterator<Item = &Checkpoint> {
         self.entries.iter().map(|entry| &entry.checkpoint)
+    }
+
+    pub fn checkpoints_mut(&mut self) -> impl Iterator<Item = &mut Checkpoint> {
+        self.entries.iter_mut().map(|entry| &mut entry.checkpoint)
     }
 
     pub fn get(&self, id: &CheckpointId) -> Option<&Checkpoint> {
         self.checkpoints().find(|checkpoint| checkpoint.id == *id)
     }
 
-    pub fn replace(&mut self, checkpoint: &Checkpoint) {
-        if let Some(entry) = self.entries.iter_mut().find(|entry| entry.checkpoint.id == checkpoint.id) {
-            entry.checkpoint = checkpoint.clone();
-        }
+    pub fn oldest_in(&self, state: CheckpointState) -> Option<&Checkpoint> {
+        self.checkpoints().find(|checkpoint| checkpoint.state == state)
     }
 
     pub fn unfinished(&self) -> impl Iterator<Item = &Checkpoint> {
         self.checkpoints().filter(|checkpoint| !checkpoint.state.is_final())
     }
 
+    pub fn is_being_read(&self, id: &CheckpointId) -> bool {
+        self.in_use.contains(&(id.clone(), Use::Reading))
+    }
+
+    fn is_in_use(&self, id: &CheckpointId) -> bool {
+        self.in_use.iter().any(|(used, _)| used == id)
+    }
+
+    /// What the shards' disks should hold.
+    pub fn wanted(&self) -> Wanted {
+        let ids = |is_wanted: &dyn Fn(&Checkpoint) -> bool| {
+            self.checkpoints().filter(|it| is_wanted(it)).map(|it| it.id.clone()).collect()
+        };
+        Wanted {
+            checkpoints: ids(&|it| {
+                it.local || it.state == CheckpointState::Pending || self.is_in_use(&it.id)
+            }),
+            up_to: CheckpointId::at(self.last_created),
+            staged: ids(&|it| self.is_being_read(&it.id)),
+        }
+    }
+
     pub fn forget(&mut self, id: &CheckpointId) {
         let Some(at) = self.entries.iter().position(|entry| entry.checkpoint.id == *id) else { return };
         let checkpoint = self.entries.remove(at).checkpoint;
-        if checkpoint.local || checkpoint.state == CheckpointState::Pending {
-            self.unwanted_local.push(checkpoint.id.clone());
-        }
         // The manifest of a failed upload may have arrived after all.
         if checkpoint.url.is_some() || checkpoint.state == CheckpointState::Failed {
             self.unwanted_remote.push(checkpoint.id);
@@ -77,24 +129,27 @@ impl Catalog {
     pub fn apply_retention(&mut self, policy: &spec::Checkpoints) {
         let (mut complete, mut failed) = (Counts::default(), Counts::default());
         let mut doomed = Vec::new();
-        for Entry { checkpoint, .. } in self.entries.iter_mut().rev() {
-            let (counts, named) = match checkpoint.state {
-                CheckpointState::Complete => (&mut complete, checkpoint.name.is_some()),
-                CheckpointState::Failed => (&mut failed, false),
+        for at in (0..self.entries.len()).rev() {
+            let is_in_use = self.is_in_use(&self.entries[at].checkpoint.id);
+            let checkpoint = &mut self.entries[at].checkpoint;
+            let is_only_copy = checkpoint.local && checkpoint.url.is_none();
+            let named = checkpoint.name.is_some() && checkpoint.has_copy();
+            let (counts, keep_local) = match checkpoint.state {
+                _ if named && is_only_copy => continue,
+                CheckpointState::Complete => (&mut complete, policy.keep_local.max(is_only_copy.into())),
+                // The newest waits for the bucket, even where uploaded ones don't stay.
+                CheckpointState::Failed => (&mut failed, policy.keep_local.max(1)),
                 CheckpointState::Pending | CheckpointState::Local => continue,
             };
-            let is_only_copy = checkpoint.url.is_none() && checkpoint.state == CheckpointState::Complete;
-            if named && is_only_copy {
-                continue;
-            }
             counts.listed += u32::from(!named);
             counts.local += u32::from(checkpoint.local);
-            let drop_local = checkpoint.local && counts.local > policy.keep_local;
-            if (!named && counts.listed > policy.keep) || (drop_local && is_only_copy) {
+            if is_in_use {
+                continue;
+            }
+            checkpoint.local &= counts.local <= keep_local;
+            let is_gone = checkpoint.state == CheckpointState::Complete && !checkpoint.has_copy();
+            if is_gone || (!named && counts.listed > policy.keep) {
                 doomed.push(checkpoint.id.clone());
-            } else if drop_local {
-                checkpoint.local = false;
-                self.unwanted_local.push(checkpoint.id.clone());
             }
         }
         doomed.iter().for_each(|id| self.forget(id));
@@ -105,4 +160,57 @@ impl Catalog {
 struct Counts {
     listed: u32,
     local: u32,
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::StdRng;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+    use CheckpointState::{Complete, Failed, Local, Pending};
+
+    fn random_checkpoint(number: i64, has_bucket: bool, chance: &mut StdRng) -> Checkpoint {
+        let state = [Pending, Local, Complete, Complete, Failed, Failed][chance.random_range(0..6)];
+        let (created_at, name) = (Timestamp::from_second(number).unwrap(), format!("n{number}"));
+        Checkpoint {
+            local: state != Pending && (state != Failed || (has_bucket && chance.random())),
+            url: (has_bucket && state == Complete).then(String::new),
+            state,
+            ..Checkpoint::pending(created_at, chance.random_bool(0.2).then_some(name), None)
+        }
+    }
+
+    #[test]
+    fn retention_keeps_the_newest_and_the_named_and_bounds_the_rest() {
+        for seed in 0..500 {
+            let chance = &mut StdRng::seed_from_u64(seed);
+            let has_bucket = chance.random();
+            let (keep, keep_local) =
+                (chance.random_range(1..5), chance.random_range(u32::from(!has_bucket)..4));
+            let policy = spec::Checkpoints { keep, keep_local, ..Default::default() };
+            let all: Vec<_> = (0..30).map(|number| random_checkpoint(number, has_bucket, chance)).collect();
+            let mut catalog = Catalog::new(0, Vec::new());
+            for checkpoint in &all {
+                catalog.entries.push(Entry { checkpoint: checkpoint.clone(), retry_key: None });
+                catalog.in_use = vec![(all[0].id.clone(), Use::Reading)];
+                catalog.apply_retention(&policy);
+            }
+            assert_eq!(catalog.get(&all[0].id), Some(&all[0]), "seed {seed}");
+            catalog.in_use.clear();
+            catalog.apply_retention(&policy);
+
+            let is_plain = |it: &&Checkpoint| it.state == Complete && it.name.is_none();
+            let kept = if has_bucket { keep } else { keep.min(keep_local) } as usize;
+            let newest = all.iter().rev().filter(is_plain).take(kept).map(|it| &it.id);
+            assert!(catalog.checkpoints().rev().filter(is_plain).map(|it| &it.id).eq(newest), "seed {seed}");
+            for named in all.iter().filter(|it| it.name.is_some() && it.has_copy()) {
+                assert!(catalog.get(&named.id).is_some_and(Checkpoint::has_copy), "seed {seed}");
+            }
+            let on_disk =
+                catalog.checkpoints().filter(|it| it.state.is_final() && it.name.is_none() && it.local);
+            assert!(on_disk.count() as u32 <= keep_local + keep_local.max(1), "seed {seed}");
+            assert!(catalog.unwanted_remote.iter().all(|id| catalog.get(id).is_none()), "seed {seed}");
+        }
+    }
 }

@@ -1,108 +1,170 @@
-//! Takes a table's checkpoints, on shard 0's node.
+//! Takes, keeps and restores a table's checkpoints, on shard 0's node.
 //!
-//! A request has every shard cut, and is answered. One task then does the slow work, a checkpoint
-//! at a time: it waits for the shards' files, has them uploaded, writes the manifest and applies
-//! retention. It works from the catalog, so a restart takes up what was unfinished.
+//! A request has every shard cut, and is answered. The slow work is done by tasks that each follow
+//! the catalog: one finishes checkpoints on the shards, one uploads them, one frees the disks. So
+//! a restart takes up what was unfinished, and a bucket that is down holds up only its own task.
 
 mod catalog;
+mod finish;
+mod restore;
 mod schedule;
+mod upload;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use embank_api::checkpoint::{
-    self, Checkpoint, CheckpointId, CheckpointManifest, CheckpointRequest, CheckpointState, MANIFEST_FORMAT,
-};
+use embank_api::checkpoint::{self, Checkpoint, CheckpointId, CheckpointRequest, CheckpointState, Verified};
 use embank_api::{Code, Context, Result, ensure, spec};
 use embank_client::route::Guards;
-use embank_engine::{Shard, durable};
+use embank_engine::{Reserve, durable};
 use jiff::{SignedDuration, Timestamp};
-use tokio::sync::{Mutex, Notify, watch};
+use tokio::sync::{Mutex, watch};
 use tokio::task::{JoinSet, block_in_place};
+use tokio::time::timeout;
 
 use crate::bucket::Bucket;
-use crate::place::{Order, Size};
+use crate::effort::RETRY_PAUSE;
+use crate::place::Order;
 use crate::shards::Shards;
-use catalog::{Catalog, Entry};
+pub use catalog::{Catalog, FILE_NAME as CATALOG_FILE};
+use catalog::{Entry, Use, awaits_upload};
 
 /// Each one pins files on every shard until it is uploaded.
-const MAX_UNFINISHED: usize = 8;
-/// How long a shard or the bucket may stay away before a checkpoint fails.
-const PATIENCE: Duration = Duration::from_secs(60);
-const RETRY_PAUSE: Duration = Duration::from_secs(1);
-const CLEANUP_RETRY_PAUSE: Duration = Duration::from_secs(30);
+const MAX_WAITING: usize = 8;
+/// How long a delete waits for the copies to go, before it leaves them to the background.
+const DELETE_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Coordinator {
     shards: Arc<Shards>,
     policy: spec::Checkpoints,
     bucket: Option<Bucket>,
     path: PathBuf,
+    reserve: Reserve,
     catalog: watch::Sender<Catalog>,
     saving: parking_lot::Mutex<()>,
-    /// Held from listing a checkpoint until every shard has cut it.
+    /// Held from listing a checkpoint until every shard has cut it, and while shards are switched.
     cutting: Mutex<()>,
-    /// Held for an upload or a clean-up, which must not overlap.
+    /// Held for an upload or a clean-up of the bucket, which must not overlap.
     transferring: Mutex<()>,
-    work: Notify,
+    restoring: watch::Sender<Option<restore::Underway>>,
     tasks: parking_lot::Mutex<JoinSet<()>>,
 }
 
+/// Keeps retention from a checkpoint until it is dropped.
+struct InUse(Arc<Coordinator>, (CheckpointId, Use));
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        let _saving = self.0.saving.lock();
+        self.0
+            .catalog
+            .send_modify(|catalog| catalog.in_use.extract_if(.., |it| *it == self.1).take(1).for_each(drop));
+    }
+}
+
 impl Coordinator {
-    pub fn start(
+    /// `store` is the bucket in the spec, and `folder` the table's.
+    pub async fn start(
         shards: Arc<Shards>,
         policy: spec::Checkpoints,
-        bucket: Option<Bucket>,
+        store: Option<&Bucket>,
         folder: &Path,
     ) -> Result<Arc<Self>> {
-        let path = folder.join("checkpoints.json");
-        let catalog =
-            if path.exists() { durable::read_json(&path, catalog::FORMAT)? } else { Catalog::default() };
-        let schedule = policy.parse_schedule()?;
-        let coordinator = Arc::new(Self {
+        let first = shards.local().next().expect("shard 0 is here");
+        let (past, shelf, path) = (first.slot.past()?, first.copies.shelf.clone(), folder.join(CATALOG_FILE));
+        let bucket = store.map(|store| store.for_table(&shards.membership.in_bucket(past.birth)));
+        let stored = path.exists().then(|| Catalog::read(&path)).transpose()?;
+        let stored = stored.filter(|catalog| catalog.folder_made == past.made);
+        let is_new = stored.is_none();
+        let catalog = match (stored, &bucket) {
+            (Some(catalog), _) => catalog,
+            _ if past.made == past.birth && shelf.ids()?.is_empty() => Catalog::new(past.made, Vec::new()),
+            (None, Some(bucket)) => Catalog::new(past.made, bucket.checkpoints().await?),
+            // An empty list would have the shards remove what they hold.
+            (None, None) => {
+                let gone = format!("{}, the list of the table's checkpoints, is gone", path.display());
+                return Err(
+                    Code::Corrupt.error(format!("{gone}; move the shards' checkpoints away to go on"))
+                );
+            }
+        };
+        let (schedule, reserve) = (policy.parse_schedule()?, shelf.reserve());
+        if is_new {
+            block_in_place(|| reserve.spend(|| durable::write_json(&path, &catalog)))?;
+        }
+        let this = Arc::new(Self {
             shards,
             policy,
             bucket,
             path,
+            reserve,
             catalog: watch::Sender::new(catalog),
             saving: Default::default(),
             cutting: Mutex::new(()),
             transferring: Mutex::new(()),
-            work: Notify::new(),
+            restoring: watch::Sender::new(None),
             tasks: Default::default(),
         });
         // A schedule that is new has no run to make up.
         let first_due =
             |known: Option<Timestamp>| schedule.as_ref().map(|_| known.unwrap_or_else(Timestamp::now));
-        coordinator.edit(|catalog| catalog.scheduled_until = first_due(catalog.scheduled_until))?;
-        let mut tasks = coordinator.tasks.lock();
-        tasks.spawn(coordinator.clone().run());
+        this.edit(|catalog| catalog.scheduled_until = first_due(catalog.scheduled_until))?;
+        this.resume_restore().await?;
+
+        let mut tasks = this.tasks.lock();
+        tasks.spawn(this.clone().finish_checkpoints());
+        tasks.spawn(this.clone().enforce_deadlines());
+        tasks.spawn(this.clone().free_disks());
+        tasks.spawn(this.clone().tend_bucket());
+        tasks.spawn(this.clone().finish_restores());
         if let Some(schedule) = schedule {
-            tasks.spawn(coordinator.clone().follow(schedule));
+            tasks.spawn(this.clone().follow(schedule));
         }
         drop(tasks);
-        Ok(coordinator)
+        Ok(this)
     }
 
     pub async fn stop(&self) {
         let mut tasks = std::mem::take(&mut *self.tasks.lock());
         tasks.shutdown().await;
         // A cut that was asked for gets a moment to end, but a silent peer mustn't keep the shards open.
-        let _ = tokio::time::timeout(RETRY_PAUSE, self.cutting.lock()).await;
+        let _ = timeout(RETRY_PAUSE, self.cutting.lock()).await;
+        self.restoring.send_replace(None);
     }
 
-    /// Others see a change only once it is durable.
+    fn table(&self) -> &str {
+        &self.shards.membership.table.name
+    }
+
+    /// Applies retention too. Others see a change only once it is durable.
     fn edit<T>(&self, change: impl FnOnce(&mut Catalog) -> T) -> Result<T> {
         block_in_place(|| {
             let _saving = self.saving.lock();
             let mut catalog = self.catalog.borrow().clone();
             let result = change(&mut catalog);
+            catalog.apply_retention(&self.policy);
             if catalog != *self.catalog.borrow() {
-                durable::write_json(&self.path, &catalog)?;
+                self.reserve.spend(|| durable::write_json(&self.path, &catalog))?;
                 self.catalog.send_replace(catalog);
             }
             Ok(result)
         })
+    }
+
+    /// Does nothing to one that has been deleted.
+    fn edit_one(&self, id: &CheckpointId, change: impl FnOnce(&mut Checkpoint)) -> Result<()> {
+        self.edit(|catalog| catalog.checkpoints_mut().find(|checkpoint| checkpoint.id == *id).map(change))
+            .map(drop)
+    }
+
+    fn take_into_use(self: &Arc<Self>, wanted: &str, purpose: Use) -> Result<(Checkpoint, InUse)> {
+        let _saving = block_in_place(|| self.saving.lock());
+        let checkpoint = checkpoint::select(self.catalog.borrow().checkpoints(), wanted)?.clone();
+        let id = if purpose == Use::Reading { &checkpoint.readable()?.id } else { &checkpoint.id };
+        self.catalog.send_modify(|catalog| catalog.in_use.push((id.clone(), purpose)));
+        let in_use = InUse(self.clone(), (id.clone(), purpose));
+        Ok((checkpoint, in_use))
     }
 
     pub fn list(&self) -> Vec<Checkpoint> {
@@ -125,6 +187,8 @@ impl Coordinator {
         if !wait {
             return Ok(cut);
         }
+        // So that newer checkpoints can't displace it before its end is seen.
+        let _in_use = self.take_into_use(cut.id.as_str(), Use::Writing);
         let ended =
             changes.wait_for(|catalog| catalog.get(&cut.id).is_none_or(|now| now.state.is_final())).await;
         let ended = ended.or_code(Code::Internal, "waiting for a checkpoint")?.get(&cut.id).cloned();
@@ -146,162 +210,86 @@ impl Coordinator {
             ensure!(same, KeyReused, "this idempotency key was used for a different checkpoint");
             return Ok(entry.checkpoint.clone());
         }
-        if let Some(name) = &request.name {
-            let mut standing = catalog.checkpoints().filter(|other| other.state != CheckpointState::Failed);
-            ensure!(
-                standing.all(|other| other.name != request.name),
-                Conflict,
-                "a checkpoint is already named {name:?}"
-            );
+        // A new checkpoint takes the place of a failed one of its name.
+        let namesake = catalog.checkpoints().find(|other| other.name.is_some() && other.name == request.name);
+        if let Some(Checkpoint { state, name: Some(name), .. }) = namesake {
+            ensure!(*state == CheckpointState::Failed, Conflict, "a checkpoint is already named {name:?}");
         }
-        let unfinished = catalog.unfinished().count();
-        ensure!(
-            unfinished < MAX_UNFINISHED,
-            Busy,
-            "{unfinished} checkpoints are still being written or uploaded"
-        );
+        self.make_room(request.name.is_some() && namesake.is_none())?;
         // While a shard is away, retries shouldn't make the others cut for nothing.
         self.shards.statuses().await?;
         self.shards.epoch().admit(epoch)?;
 
         let created_at = Timestamp::now().max(catalog.last_created + SignedDuration::from_millis(1));
-        let CheckpointRequest { step, name } = request;
-        let (id, state) = (CheckpointId::at(created_at), CheckpointState::Pending);
-        let checkpoint = Checkpoint {
-            id,
-            state,
-            name,
-            step,
-            created_at,
-            rows: None,
-            bytes: None,
-            local: false,
-            url: None,
-            error: None,
-        };
+        let checkpoint = Checkpoint::pending(created_at, request.name.clone(), request.step);
         self.edit(|catalog| {
             catalog.last_created = created_at;
             catalog.entries.push(Entry { checkpoint: checkpoint.clone(), retry_key: None });
         })?;
         let outcome = self.shards.ask_all::<()>(Order::Cut(checkpoint.id.clone(), epoch)).await;
         // The key is recorded only now, so that a retry never finds a cut that was left halfway.
-        let recorded = self.edit(|catalog| match (&outcome, catalog.entries.last_mut()) {
-            (Ok(_), Some(entry)) => entry.retry_key = retry_key,
-            _ => catalog.forget(&checkpoint.id),
+        let recorded = self.edit(|catalog| {
+            match catalog.entries.iter_mut().find(|entry| entry.checkpoint.id == checkpoint.id) {
+                Some(entry) if outcome.is_ok() => entry.retry_key = retry_key,
+                _ => return catalog.forget(&checkpoint.id),
+            }
+            // Unless its upload has gone through meanwhile.
+            let failed = namesake
+                .and_then(|old| catalog.get(&old.id))
+                .filter(|it| it.state == CheckpointState::Failed);
+            if let Some(id) = failed.map(|failed| failed.id.clone()) {
+                catalog.forget(&id);
+            }
         });
-        self.work.notify_one();
         outcome.and(recorded).map(|()| checkpoint)
     }
 
-    /// Takes an id or a name.
-    pub async fn delete(&self, wanted: &str) -> Result<()> {
-        let _transferring = self.transferring.lock().await;
-        let Checkpoint { id, state, .. } = checkpoint::select(&self.list(), wanted)?.clone();
-        ensure!(state.is_final(), Conflict, "checkpoint {id} is {state}; delete it once it has ended");
-        self.edit(|catalog| catalog.forget(&id))?;
-        self.work.notify_one();
-        // It is no longer listed, so a retry would find nothing. The background task tries again.
-        let _ = self.remove_unwanted().await;
-        Ok(())
-    }
-
-    async fn run(self: Arc<Self>) {
-        loop {
-            match self.step().await {
-                Ok(true) => {}
-                Ok(false) => self.work.notified().await,
-                Err(error) => {
-                    tracing::warn!(
-                        "tidying the checkpoints of {}: {error}",
-                        self.shards.membership.table.name
-                    );
-                    let _ = tokio::time::timeout(CLEANUP_RETRY_PAUSE, self.work.notified()).await;
+    /// A bucket that is down mustn't hold up new checkpoints, nor let them fill the disks.
+    fn make_room(&self, adds_name: bool) -> Result<()> {
+        let (unfinished, named) = self.edit(|catalog| {
+            let trouble = catalog.unfinished().find_map(|checkpoint| checkpoint.error.clone());
+            if trouble.is_some() && catalog.unfinished().count() >= MAX_WAITING {
+                for waiting in catalog.checkpoints_mut().filter(|it| it.state == CheckpointState::Local) {
+                    (waiting.state, waiting.error) = (CheckpointState::Failed, trouble.clone());
                 }
             }
-        }
-    }
-
-    /// Finishes the oldest unfinished checkpoint, and tells whether there was one.
-    async fn step(&self) -> Result<bool> {
-        let next = {
-            let _cutting = self.cutting.lock().await;
-            self.catalog.borrow().unfinished().next().cloned()
-        };
-        let _transferring = self.transferring.lock().await;
-        let Some(mut checkpoint) = next else { return self.remove_unwanted().await.map(|()| false) };
-        let table = &self.shards.membership.table.name;
-        match self.finish(&mut checkpoint).await {
-            Ok(()) => tracing::info!("checkpoint {} of {table} is complete", checkpoint.id),
-            Err(error) => {
-                tracing::error!("checkpoint {} of {table} failed: {error}", checkpoint.id);
-                (checkpoint.state, checkpoint.error) = (CheckpointState::Failed, Some(error.message));
-            }
-        }
-        self.edit(|catalog| {
-            if checkpoint.rows.is_none() {
-                catalog.unwanted_local.push(checkpoint.id.clone());
-            }
-            catalog.replace(&checkpoint);
-            catalog.apply_retention(&self.policy);
+            let named = catalog.checkpoints().filter(|it| it.name.is_some() && awaits_upload(it));
+            (catalog.unfinished().count(), named.count())
         })?;
-        // A failure here is reported once no checkpoint is waiting.
-        let _ = self.remove_unwanted().await;
-        Ok(true)
-    }
-
-    async fn finish(&self, checkpoint: &mut Checkpoint) -> Result<()> {
-        let id = checkpoint.id.clone();
-        let sizes: Vec<Size> = patiently(|| self.shards.ask_all(Order::Finish(id.clone()))).await?;
-        checkpoint.rows = Some(sizes.iter().map(|size| size.rows).sum());
-        checkpoint.bytes = Some(sizes.iter().map(|size| size.bytes).sum());
-        checkpoint.local = true;
-        if let Some(bucket) = &self.bucket {
-            checkpoint.state = CheckpointState::Local;
-            self.edit(|catalog| catalog.replace(checkpoint))?;
-            let shards = patiently(|| self.shards.ask_all(Order::Upload(id.clone()))).await?;
-            let (state, url) = (CheckpointState::Complete, Some(bucket.manifest_url(&id)));
-            let membership = &self.shards.membership;
-            let manifest = CheckpointManifest {
-                format: MANIFEST_FORMAT,
-                table: membership.in_bucket(self.shards.local().next().map_or(0, Shard::birth)),
-                layout: membership.layout,
-                checkpoint: Checkpoint { state, url, local: false, ..checkpoint.clone() },
-                shards,
-            };
-            patiently(|| bucket.commit(&manifest)).await?;
-            checkpoint.url = manifest.checkpoint.url;
-        }
-        checkpoint.state = CheckpointState::Complete;
+        ensure!(
+            unfinished < MAX_WAITING,
+            Busy,
+            "{unfinished} checkpoints are still being written or uploaded"
+        );
+        ensure!(
+            !adds_name || named < MAX_WAITING,
+            Busy,
+            "{named} named checkpoints are waiting for the bucket"
+        );
         Ok(())
     }
 
-    async fn remove_unwanted(&self) -> Result<()> {
-        let Catalog { unwanted_local, unwanted_remote, .. } = self.catalog.borrow().clone();
-        let local = async {
-            for id in unwanted_local {
-                self.shards.ask_all::<()>(Order::Remove(id.clone())).await?;
-                self.edit(|catalog| catalog.unwanted_local.retain(|other| *other != id))?;
-            }
+    pub async fn delete(&self, wanted: &str) -> Result<()> {
+        self.edit(|catalog| {
+            let Checkpoint { id, state, .. } = checkpoint::select(catalog.checkpoints(), wanted)?.clone();
+            ensure!(state.is_final(), Conflict, "checkpoint {id} is {state}; delete it once it has ended");
+            ensure!(!catalog.is_being_read(&id), Conflict, "checkpoint {id} is being restored or verified");
+            catalog.forget(&id);
             Ok(())
-        };
-        let local = local.await;
-        if let Some(bucket) = self.bucket.as_ref().filter(|_| !unwanted_remote.is_empty()) {
-            bucket.delete(&unwanted_remote).await?;
-        }
-        self.edit(|catalog| catalog.unwanted_remote.retain(|id| !unwanted_remote.contains(id))).and(local)
+        })??;
+        // It is no longer listed, so a retry would find nothing. The background tasks try again.
+        let wanted = self.catalog.borrow().wanted();
+        let removals = async { tokio::join!(self.shards.ask_all::<()>(Order::Keep(wanted)), self.collect()) };
+        let _ = timeout(DELETE_PATIENCE, removals).await;
+        Ok(())
     }
-}
 
-/// Rides out the restart of a shard, or a short outage of the bucket.
-async fn patiently<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
-    let mut deadline = None;
-    loop {
-        let now = std::time::Instant::now;
-        match attempt().await {
-            Err(error) if error.code.is_retryable() && now() < *deadline.get_or_insert(now() + PATIENCE) => {
-                tokio::time::sleep(RETRY_PAUSE).await;
-            }
-            outcome => return outcome,
-        }
+    pub async fn verify(self: &Arc<Self>, wanted: &str) -> Result<Verified> {
+        let (checkpoint, _in_use) = self.take_into_use(wanted, Use::Reading)?;
+        let (id, local, uploaded) = (checkpoint.id.clone(), checkpoint.local, checkpoint.url.is_some());
+        let sizes: Vec<(u64, u64)> = self.shards.ask_all(Order::Verify { id, local, uploaded }).await?;
+        let (local_bytes, bucket_bytes) =
+            sizes.iter().fold((0, 0), |sum, size| (sum.0 + size.0, sum.1 + size.1));
+        Ok(Verified { checkpoint, local_bytes, bucket_bytes })
     }
 }

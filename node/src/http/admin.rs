@@ -5,19 +5,23 @@ use std::sync::Arc;
 use axum::body::Body;
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::{delete, get, post};
 use axum::{Json, Router};
-use embank_api::checkpoint::{CheckpointList, CheckpointRequest, select};
+use embank_api::checkpoint::{CheckpointList, CheckpointRequest, RowsQuery, select};
+use embank_api::request::Write;
 use embank_api::status::TableList;
 use embank_api::wire::json::decode_object;
+use embank_api::wire::{Message, SAFETENSORS, tensors};
 use embank_api::{Code, Context};
 use serde::Deserialize;
 
 use super::{App, Reply, Target, epoch_header};
 
 const MAX_BODY_BYTES: usize = 64 << 10;
+/// An order may list every checkpoint that stays.
+const MAX_ORDER_BYTES: usize = 16 << 20;
 
 pub(super) fn read_routes() -> Router<Arc<App>> {
     Router::new()
@@ -25,6 +29,7 @@ pub(super) fn read_routes() -> Router<Arc<App>> {
         .route("/v1/tables/{table}", get(status))
         .route("/v1/tables/{table}/checkpoints", get(checkpoints))
         .route("/v1/tables/{table}/checkpoints/{checkpoint}", get(checkpoint))
+        .route("/v1/tables/{table}/checkpoints/{checkpoint}/rows", get(checkpoint_rows))
 }
 
 /// A trainer takes its own checkpoints, so that needs no admin token.
@@ -35,6 +40,8 @@ pub(super) fn write_routes() -> Router<Arc<App>> {
 pub(super) fn admin_routes() -> Router<Arc<App>> {
     Router::new()
         .route("/v1/tables/{table}/checkpoints/{checkpoint}", delete(delete_checkpoint))
+        .route("/v1/tables/{table}/checkpoints/{checkpoint}/restore", post(restore))
+        .route("/v1/tables/{table}/checkpoints/{checkpoint}/verify", post(verify))
         .route("/v1/tables/{table}/shards/{shard}", post(obey_peer))
 }
 
@@ -89,8 +96,32 @@ async fn delete_checkpoint(target: Target) -> Reply {
     Ok((StatusCode::NO_CONTENT, target.epoch_header(), ()).into_response())
 }
 
+async fn restore(target: Target) -> Reply {
+    let restored = target.table.guarded_restore(&target.item, target.retry_key.as_deref()).await?;
+    Ok((epoch_header(restored.epoch), Json(restored)).into_response())
+}
+
+async fn verify(target: Target) -> Reply {
+    Ok((target.epoch_header(), Json(target.table.verify_checkpoint(&target.item).await?)).into_response())
+}
+
+async fn checkpoint_rows(
+    State(app): State<Arc<App>>,
+    target: Target,
+    query: Result<Query<RowsQuery>, QueryRejection>,
+) -> Reply {
+    let (Query(query), layout) =
+        (query.or_code(Code::InvalidRequest, "the query")?, target.table.spec().layout());
+    let dimension = layout.dimension as usize;
+    // Once for the rows, and once for their encoding.
+    let mut reply = app.budget.count(2 * query.most_bytes(&layout)?, Vec::new)?;
+    let rows = Write::Import(target.table.checkpoint_rows(&target.item, target.shard, &query).await?);
+    reply.contents = tensors::encode(&Message::of_write(&rows, dimension), dimension).to_vec();
+    Ok((target.epoch_header(), [(header::CONTENT_TYPE, SAFETENSORS)], Body::from(reply)).into_response())
+}
+
 async fn obey_peer(State(app): State<Arc<App>>, target: Target, body: Body) -> Reply {
     let shard = target.item.parse().or_code(Code::InvalidRequest, "the shard")?;
-    let request = decode_object(&app.budget.read(body, MAX_BODY_BYTES).await?.contents)?;
+    let request = decode_object(&app.budget.read(body, MAX_ORDER_BYTES).await?.contents)?;
     Ok(Json(target.table.obey(shard, &request).await?).into_response())
 }
