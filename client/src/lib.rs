@@ -19,4 +19,4 @@ mod table;
 
 pub use node::{Call, Node, Options, install_tls_provider};
 pub use shard::RemoteShard;
-pub use table::Table;
+pub use table::{Session, Table};

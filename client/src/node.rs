@@ -1,5 +1,6 @@
 //! HTTP calls to one node, with retries.
 
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use embank_api::status::{TableList, TableStatus};
@@ -27,13 +28,13 @@ pub struct Options {
     /// How long to keep retrying a call that may yet succeed. Five minutes at most.
     pub patience: Duration,
     /// Send each id straight to its shard. Otherwise the node first connected to forwards it, which
-    /// is slower but needs only that one address.
+    /// is slower but needs only that one address. Through a port-forward it does so anyway.
     pub direct: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { token: None, ca: None, patience: Duration::from_secs(60), direct: true }
+        Self { token: None, ca: None, patience: MAX_PATIENCE, direct: true }
     }
 }
 
@@ -96,6 +97,11 @@ impl Node {
 
     pub fn url(&self) -> &str {
         self.url.as_str().trim_end_matches('/')
+    }
+
+    pub(crate) fn is_loopback(&self) -> bool {
+        let host = self.url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
     }
 
     /// Each part of `path` is escaped, so a name can't reach another route.

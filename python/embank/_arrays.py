@@ -25,9 +25,9 @@ def is_tensor(array: Array) -> bool:
 def as_tensor_if_on_gpu(array: Array) -> Array:
     """Shares another library's CUDA array with PyTorch, by DLPack. Anything else stays as it is."""
     if not is_tensor(array) and hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] == _CUDA:
-        import torch
+        from torch.utils.dlpack import from_dlpack
 
-        return torch.from_dlpack(array)
+        return from_dlpack(array)
     return array
 
 
@@ -74,7 +74,9 @@ def rows(name: str, array: Array, leading: tuple[int, ...], dimension: int) -> F
     return given.reshape(-1, dimension)
 
 
-def like(model: Array, result: Floats) -> Array:
+def like(model: Array, result: Array) -> Array:
     """`result`, as a tensor on the same device if `model` is one."""
-    model = model if type(model) is np.ndarray else as_tensor_if_on_gpu(model)
+    if type(model) is np.ndarray or type(result) is not np.ndarray:
+        return result
+    model = as_tensor_if_on_gpu(model)
     return sys.modules["torch"].from_numpy(result).to(model.device) if is_tensor(model) else result

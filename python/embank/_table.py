@@ -1,14 +1,16 @@
 import json
 import os
 import weakref
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from embank import _arrays, _gpu
+from embank import _arrays, _gpu, _native
 from embank._arrays import Array, Floats, Integers
+from embank._checkpoints import Checkpoint, from_fields, selector
 from embank._native import Handle
 from embank.errors import InvalidArgument
 
@@ -17,55 +19,107 @@ Missing = Literal["init", "zeros", "error"]
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    id: str
-    #: `pending`, `local`, `complete` or `failed`.
-    state: str
-    name: str | None
-    step: int | None
-    rows: int | None
-    bytes: int | None
-    #: Whether the shards' disks hold it.
-    local: bool
-    #: Its manifest in the bucket, once uploaded.
-    url: str | None
-    error: str | None
+class _Connection:
+    """How to reach a served table. A token that came from the environment isn't kept."""
+
+    url: str
+    name: str
+    token: str | None = field(repr=False)
+    ca: bytes | None
+    patience: float
+    timeout: float | None
+    direct: bool
+
+    def table(self, session: str | None = None) -> "Table":
+        return Table(Handle.connect(self, self.token or os.environ.get("EMBANK_TOKEN"), session), self)
 
 
-def _checkpoint(fields: dict[str, Any]) -> Checkpoint:
-    return Checkpoint(**{name: fields[name] for name in Checkpoint.__dataclass_fields__})
+@dataclass(slots=True)
+class Batch:
+    """The ids of a lookup or an update, and how they are pooled."""
+
+    ids: Array
+    offsets: Array = None
+    pooling: Pooling | None = None
+    weights: Array = None
+
+    def on_gpu(self) -> _gpu.Batch | None:
+        return _gpu.batch(self.ids, self.offsets, self.pooling, self.weights)
+
+    def on_host(self) -> tuple[tuple[Integers, Integers | None, str | None, Floats | None], tuple[int, ...]]:
+        """The native form, and the shape that has one element for each of its rows."""
+        ids = _arrays.integers("ids", self.ids)
+        starts = None if self.offsets is None else _arrays.integers("offsets", self.offsets)
+        factors = None if self.weights is None else _arrays.floats("weights", self.weights)
+        if starts is not None and any(
+            array is not None and array.ndim != 1 for array in (ids, starts, factors)
+        ):
+            raise InvalidArgument("with offsets, ids, offsets and weights must each have one dimension")
+        native = (ids.reshape(-1), starts, self.pooling, None if factors is None else factors.reshape(-1))
+        return native, (ids if starts is None else starts).shape
 
 
-def _batch(
-    ids: Array, offsets: Array | None, pooling: Pooling | None, weights: Array | None
-) -> tuple[tuple[Integers, Integers | None, str | None, Floats | None], tuple[int, ...]]:
-    """The native form of a batch, and the shape that has one element for each of its rows."""
-    id_array = _arrays.integers("ids", ids)
-    starts = None if offsets is None else _arrays.integers("offsets", offsets)
-    factors = None if weights is None else _arrays.floats("weights", weights)
-    if starts is not None and any(
-        array is not None and array.ndim != 1 for array in (id_array, starts, factors)
-    ):
-        raise InvalidArgument("with offsets, ids, offsets and weights must each have one dimension")
-    batch = (id_array.reshape(-1), starts, pooling, None if factors is None else factors.reshape(-1))
-    return batch, (id_array if starts is None else starts).shape
+def lookup_all(requests: Sequence[tuple["Table", Batch]], missing: Missing = "init") -> list[Array]:
+    """Asks the served tables all at once. One in this process has the cores to itself in turn."""
+    results, served = [], []
+    for table, batch in requests:
+        if table._has_gpu and (on_gpu := batch.on_gpu()):
+            results.append(on_gpu.lookup(table._handle, missing))
+            continue
+        native, shape = batch.on_host()
+        results.append(np.empty((*shape, table.dimension), dtype=np.float32))
+        call = (table._handle, native, str(missing), results[-1].reshape(-1, table.dimension))
+        if table.is_served:
+            served.append(call)
+        else:
+            _native.lookup([call])
+    if served:
+        _native.lookup(served)
+    return [_arrays.like(batch.ids, values) for (_, batch), values in zip(requests, results, strict=True)]
+
+
+def update_all(requests: Sequence[tuple["Table", Batch, Array, float | None, int | None]]) -> None:
+    """Like `lookup_all`. A request also has the gradients, the learning rate and the step."""
+    served = []
+    for table, batch, gradients, learning_rate, step in requests:
+        if step is not None and not 0 <= step < 2**64:
+            raise InvalidArgument(f"step is {step}, but must be from 0 to 2**64 - 1")
+        on_gpu = batch.on_gpu() if table._has_gpu else None
+        if on_gpu and on_gpu.update(table._handle, gradients, learning_rate, step):
+            continue
+        native, shape = batch.on_host()
+        rows = _arrays.rows("gradients", gradients, shape, table.dimension)
+        call = (table._handle, native, rows, learning_rate, step)
+        if table.is_served:
+            served.append(call)
+        else:
+            _native.update([call])
+    if served:
+        _native.update(served)
 
 
 class Table:
     """An embedding table, from `embank.open` or `embank.connect`. Threads may share one.
 
     Arrays may be NumPy arrays, PyTorch tensors or lists. A lookup answers in the kind of its ids.
+    A served table also works in a forked child and from a pickle, as the same table.
     """
 
-    def __init__(self, handle: Handle) -> None:
-        self._handle = handle
+    def __init__(self, handle: Handle, connection: _Connection | None = None) -> None:
+        self._handle, self._connection = handle, connection
         self._has_gpu = handle.has_gpu()
+        self.name: str = handle.name
+        self.dimension: int = handle.dimension
+        #: Whether it came from `connect`.
+        self.is_served: bool = connection is not None
         # Without a journal, a table that is merely forgotten would lose its writes.
         self._close = weakref.finalize(self, handle.close)
 
     @property
-    def dimension(self) -> int:
-        return self._handle.dimension
+    def spec(self) -> dict[str, Any]:
+        """The manifest's `spec`, with its defaults."""
+        spec: dict[str, Any] = json.loads(self._handle.spec())
+        return spec
 
     def lookup(
         self,
@@ -79,12 +133,7 @@ class Table:
 
         An id that was never written reads as its initial row, as zeros or as an error.
         """
-        if self._has_gpu and (on_gpu := _gpu.batch(ids, offsets, pooling, weights)):
-            return on_gpu.lookup(self._handle, missing)
-        batch, shape = _batch(ids, offsets, pooling, weights)
-        values = np.empty((*shape, self.dimension), dtype=np.float32)
-        self._handle.lookup(batch, missing, values.reshape(-1, self.dimension))
-        return _arrays.like(ids, values)
+        return lookup_all([(self, Batch(ids, offsets, pooling, weights))], missing)[0]
 
     def update(
         self,
@@ -97,13 +146,7 @@ class Table:
         step: int | None = None,
     ) -> None:
         """Takes one optimiser step for each distinct id. `gradients` has the shape of the same lookup."""
-        on_gpu = _gpu.batch(ids, offsets, pooling, weights) if self._has_gpu else None
-        if on_gpu and on_gpu.update(self._handle, gradients, learning_rate, step):
-            return
-        batch, shape = _batch(ids, offsets, pooling, weights)
-        self._handle.update(
-            batch, _arrays.rows("gradients", gradients, shape, self.dimension), learning_rate, step
-        )
+        update_all([(self, Batch(ids, offsets, pooling, weights), gradients, learning_rate, step)])
 
     def put(self, ids: Array, values: Array) -> None:
         """Sets rows, and starts their optimiser state afresh. The last repeat of an id wins."""
@@ -119,11 +162,16 @@ class Table:
 
     def checkpoint(self, step: int | None = None, name: str | None = None, wait: bool = True) -> Checkpoint:
         """Saves every write so far. With `wait=False` it returns once the contents are fixed."""
-        return _checkpoint(json.loads(self._handle.checkpoint(step, name, wait)))
+        return from_fields(json.loads(self._handle.checkpoint(step, name, wait)))
+
+    def restore(self, checkpoint: str | None = None, *, step: int | None = None) -> Checkpoint:
+        """Goes back to a checkpoint, by id, name or step, or to the latest. Other clients get `RolledBack`."""
+        wanted = selector(checkpoint, step)
+        return from_fields(json.loads(self._handle.restore("latest" if wanted is None else wanted)))
 
     def checkpoints(self) -> list[Checkpoint]:
         """Oldest first."""
-        return [_checkpoint(fields) for fields in json.loads(self._handle.checkpoints())]
+        return [from_fields(fields) for fields in json.loads(self._handle.checkpoints())]
 
     def delete_checkpoint(self, id_or_name: str) -> None:
         self._handle.delete_checkpoint(id_or_name)
@@ -132,6 +180,22 @@ class Table:
         """What `GET /v1/tables/{t}` answers: the spec, rows, shards and each cache's counters."""
         status: dict[str, Any] = json.loads(self._handle.status())
         return status
+
+    def reconnect(self) -> None:
+        """Accepts a served table's present state, after `RolledBack`."""
+        self._handle.reconnect()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._connection is None:
+            raise TypeError(
+                f"table {self.name} runs in this process, so it can't be pickled or copied;"
+                " to share one, use embank serve and connect"
+            )
+        return self._connection.table, (self._handle.session(),)
+
+    def __repr__(self) -> str:
+        place = "in this process" if self._connection is None else f"at {self._connection.url}"
+        return f"<embank.Table {self.name} of dimension {self.dimension} {place}>"
 
     def __len__(self) -> int:
         return int(self.status()["rows"])
@@ -171,16 +235,20 @@ def connect(
     *,
     token: str | None = None,
     ca: str | os.PathLike[str] | None = None,
-    patience: float = 60.0,
+    patience: float = 300.0,
+    timeout: float | None = None,
     direct: bool = True,
 ) -> Table:
     """Connects to a table through any of its nodes.
 
     `token` defaults to `EMBANK_TOKEN`, and `ca`, a PEM file, to `EMBANK_CA`. A call that may yet succeed is
-    retried for `patience` seconds. With `direct=False`, everything goes through `url`, which forwards it.
+    retried for `patience` seconds. `timeout` limits a whole call, retries included, unless it is about
+    checkpoints. With `direct=False`, everything goes through `url`, which forwards it, as happens
+    anyway through a port-forward.
     """
     ca = ca or os.environ.get("EMBANK_CA")
-    certificates = Path(ca).read_bytes() if ca else None
-    return Table(
-        Handle.connect(url, name, token or os.environ.get("EMBANK_TOKEN"), certificates, patience, direct)
-    )
+    try:
+        certificates = Path(ca).read_bytes() if ca else None
+    except OSError as error:
+        raise InvalidArgument(f"ca: {error}") from None
+    return _Connection(url, name, token, certificates, patience, timeout, direct).table()

@@ -22,11 +22,15 @@ class PermissionDenied(EmbankError):
 
 
 class RolledBack(EmbankError):
-    """The table went back to a checkpoint. Connect again, and resume from there."""
+    """The table went back to a checkpoint. Call `reconnect()`, and resume from there."""
 
 
 class Unavailable(EmbankError):
     """Retrying didn't help in time. A write that ends so may have reached some shards."""
+
+
+class DeadlineExceeded(Unavailable, TimeoutError):
+    """The call outlasted the connection's `timeout`. A write that ends so may yet be applied."""
 
 
 _CLASSES: dict[str, type[EmbankError]] = {
@@ -40,6 +44,7 @@ _CLASSES: dict[str, type[EmbankError]] = {
     "RolledBack": RolledBack,
     "Busy": Unavailable,
     "Unavailable": Unavailable,
+    "DeadlineExceeded": DeadlineExceeded,
 }
 
 

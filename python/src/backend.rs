@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use embank_api::checkpoint::{Checkpoint, CheckpointRequest};
 use embank_api::request::{Lookup, Write};
-use embank_api::spec::Durability;
+use embank_api::spec::{Durability, TableSpec};
 use embank_api::status::TableStatus;
 use embank_api::{Code, Context, Result, ensure};
-use embank_client::Options;
+use embank_client::{Options, Session};
 use embank_engine::Shard;
 use embank_node::{Placement, TableConfig, Workers, read_manifest};
 use parking_lot::Mutex;
@@ -18,53 +18,37 @@ use pyo3::Python;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::Outcome;
-
-const SIGNAL_CHECK_PAUSE: Duration = Duration::from_millis(100);
+use crate::waiting::{Job, wait};
 
 enum Table {
-    Local(embank_node::Table),
-    Remote(embank_client::Table),
+    Local(Box<embank_node::Table>),
+    Remote(Box<embank_client::Table>, Options),
 }
 
 struct Open {
     table: Table,
     runtime: Runtime,
-}
-
-pub struct Backend {
-    /// A call holds a reference and no lock, since a signal handler may close the table in its midst.
-    open: Mutex<Option<Arc<Open>>>,
     /// A forked child has the table's files and sockets but none of its threads.
     process: u32,
 }
 
-/// Both kinds of table have these methods, but no trait.
-macro_rules! either {
-    ($backend:expr, $py:expr, |$table:ident| $call:expr) => {
-        $backend.call($py, async |table| match table {
-            Table::Local($table) => $call.await,
-            Table::Remote($table) => $call.await,
-        })
-    };
+pub struct Backend {
+    /// A call holds a reference and no lock, since a signal handler may close the table in its midst.
+    /// It is locked only with the GIL, so no fork finds it locked.
+    open: Mutex<Option<Arc<Open>>>,
+    pub name: String,
+    /// The limit on a call that isn't about checkpoints.
+    timeout: Option<Duration>,
 }
 
-/// Runs `work` until it ends, Ctrl-C is pressed or `go_on` fails.
-fn wait<T>(
-    runtime: &Runtime,
-    work: impl Future<Output = Result<T>>,
-    go_on: impl Fn() -> Result<()>,
-) -> Outcome<T> {
-    let mut work = std::pin::pin!(work);
-    loop {
-        if let Ok(outcome) =
-            runtime.block_on(async { tokio::time::timeout(SIGNAL_CHECK_PAUSE, &mut work).await })
-        {
-            return Ok(outcome?);
+/// Both kinds of table have these methods, but no trait.
+macro_rules! either {
+    (|$table:ident| $call:expr) => {
+        async move |table: &Table| match table {
+            Table::Local($table) => $call.await,
+            Table::Remote($table, _) => $call.await,
         }
-        // Outside the runtime, since a handler may call the table.
-        Python::attach(|py| py.check_signals())?;
-        go_on()?;
-    }
+    };
 }
 
 fn choose_table(manifest: &Path, name: Option<&str>) -> Result<embank_api::manifest::TableDefinition> {
@@ -80,12 +64,44 @@ fn choose_table(manifest: &Path, name: Option<&str>) -> Result<embank_api::manif
     Ok(tables.remove(0))
 }
 
+impl Open {
+    fn new(table: Table, runtime: Runtime) -> Arc<Self> {
+        Arc::new(Self { table, runtime, process: std::process::id() })
+    }
+
+    fn remote(
+        options: Options,
+        timeout: Option<Duration>,
+        connect: impl AsyncFnOnce(&Options) -> Result<embank_client::Table>,
+    ) -> Outcome<Arc<Self>> {
+        // The caller's own thread does the IO, which spares every reply a hand-over.
+        let runtime = Builder::new_current_thread().enable_all().build();
+        let runtime = runtime.or_code(Code::Unavailable, "starting IO")?;
+        let table = wait(&runtime, timeout, connect(&options), |_| Ok(()))?;
+        Ok(Self::new(Table::Remote(table.into(), options), runtime))
+    }
+
+    fn resume(session: Session, options: Options) -> Outcome<Arc<Self>> {
+        Self::remote(options, None, async |options| embank_client::Table::resume(session, options))
+    }
+
+    fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+
+    /// Dropping a parent's table would wait for threads that aren't here, and release its lock.
+    fn unless_inherited(self: Arc<Self>) -> Option<Arc<Self>> {
+        if self.is_inherited() {
+            std::mem::forget(self);
+            return None;
+        }
+        Some(self)
+    }
+}
+
 impl Backend {
-    fn new(table: Table, runtime: Runtime, dimension: u32) -> (Self, usize) {
-        (
-            Self { open: Mutex::new(Some(Arc::new(Open { table, runtime }))), process: std::process::id() },
-            dimension as usize,
-        )
+    fn new(open: Arc<Open>, name: &str, timeout: Option<Duration>) -> Self {
+        Self { open: Mutex::new(Some(open)), name: name.into(), timeout }
     }
 
     pub fn open(
@@ -94,10 +110,10 @@ impl Backend {
         name: Option<&str>,
         data_dir: PathBuf,
         threads: Option<NonZero<usize>>,
-    ) -> Outcome<(Self, usize)> {
+    ) -> Outcome<Self> {
         py.detach(|| {
             let table = choose_table(manifest, name)?;
-            let dimension = table.spec.dimension;
+            let name = table.identity.name.clone();
             // The program may change its working folder later.
             let data_dir = std::path::absolute(data_dir).or_code(Code::InvalidConfig, "data_dir")?;
             let config = TableConfig {
@@ -110,46 +126,81 @@ impl Backend {
             // Its one thread takes checkpoints. Lookups and writes run on the caller's.
             let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build();
             let runtime = runtime.or_code(Code::Unavailable, "starting threads")?;
-            Ok(Self::new(
-                Table::Local(wait(&runtime, embank_node::Table::open(config), || Ok(()))?),
-                runtime,
-                dimension,
-            ))
+            let table = wait(&runtime, None, embank_node::Table::open(config), |_| Ok(()))?;
+            Ok(Self::new(Open::new(Table::Local(table.into()), runtime), &name, None))
         })
     }
 
-    pub fn connect(py: Python, url: &str, name: &str, options: &Options) -> Outcome<(Self, usize)> {
-        py.detach(|| {
-            // The caller's own thread does the IO, which spares every reply a hand-over.
-            let runtime = Builder::new_current_thread()
-                .enable_all()
-                .build()
-                .or_code(Code::Unavailable, "starting IO")?;
-            let table = wait(&runtime, embank_client::Table::connect(url, name, options), || Ok(()))?;
-            let dimension = table.spec().dimension;
-            Ok(Self::new(Table::Remote(table), runtime, dimension))
-        })
+    /// With a session, it goes on with that and sends nothing yet.
+    pub fn connect(
+        py: Python,
+        (url, name): (&str, &str),
+        session: Option<Session>,
+        options: Options,
+        timeout: Option<Duration>,
+    ) -> Outcome<Self> {
+        let connect = async |options: &Options| embank_client::Table::connect(url, name, options).await;
+        let open = py.detach(|| match session {
+            Some(session) => Open::resume(session, options),
+            None => Open::remote(options, timeout, connect),
+        })?;
+        Ok(Self::new(open, name, timeout))
     }
 
-    fn is_forked(&self) -> bool {
-        self.process != std::process::id()
-    }
-
-    fn with_open<T: Send>(&self, py: Python, work: impl FnOnce(&Open) -> Outcome<T> + Send) -> Outcome<T> {
-        if self.is_forked() {
-            return Err(Code::InvalidRequest
-                .error("this table belongs to the parent process; connect again in this one")
-                .into());
+    pub fn reconnect(&self, py: Python) -> Outcome<()> {
+        if let Table::Remote(table, options) = &self.current(py)?.table {
+            let reconnect = async |options: &Options| table.reconnect(options).await;
+            self.replace(py, py.detach(|| Open::remote(options.clone(), self.timeout, reconnect))?);
         }
-        py.detach(|| work(&*self.current()?))
+        Ok(())
     }
 
-    fn current(&self) -> Result<Arc<Open>> {
-        self.open.lock().clone().ok_or_else(|| Code::InvalidRequest.error("the table is closed"))
+    /// A closed table stays closed.
+    fn replace(&self, _: Python, new: Arc<Open>) {
+        let old = self.open.lock().as_mut().map(|open| std::mem::replace(open, new));
+        old.and_then(Open::unless_inherited);
     }
 
-    fn call<T: Send>(&self, py: Python, call: impl AsyncFnOnce(&Table) -> Result<T> + Send) -> Outcome<T> {
-        self.with_open(py, |open| wait(&open.runtime, call(&open.table), || self.current().map(drop)))
+    fn current(&self, py: Python) -> Outcome<Arc<Open>> {
+        let open = self.open.lock().clone();
+        let open = open.ok_or_else(|| Code::InvalidRequest.error("the table is closed"))?;
+        if !open.is_inherited() {
+            return Ok(open);
+        }
+        let Table::Remote(table, options) = &open.table else {
+            let message = "this table runs in the parent process; to share one, use embank serve and connect";
+            return Err(Code::InvalidRequest.error(message).into());
+        };
+        let own = Open::resume(table.session(), options.clone())?;
+        self.replace(py, own.clone());
+        Ok(own)
+    }
+
+    fn job<'a, T: Send>(
+        &'a self,
+        py: Python,
+        timeout: Option<Duration>,
+        call: impl AsyncFnOnce(&Table) -> Result<T> + Send + 'a,
+    ) -> Outcome<Job<'a, T>> {
+        let open = self.current(py)?;
+        Ok(Job::new(move |abandoned| {
+            wait(&open.runtime, timeout, call(&open.table), |py| {
+                abandoned.check()?;
+                self.current(py).map(drop)
+            })
+        }))
+    }
+
+    pub fn spec(&self, py: Python) -> Outcome<TableSpec> {
+        Ok(match &self.current(py)?.table {
+            Table::Local(table) => table.spec().clone(),
+            Table::Remote(table, _) => table.spec().clone(),
+        })
+    }
+
+    /// Only a served table has one.
+    pub fn session(&self, py: Python) -> Outcome<Option<Session>> {
+        Ok(if let Table::Remote(table, _) = &self.current(py)?.table { Some(table.session()) } else { None })
     }
 
     /// `work` gets the table's shard, if it has only one and that is in this process.
@@ -158,54 +209,57 @@ impl Backend {
         py: Python,
         work: impl FnOnce(Option<&Shard>) -> Result<T> + Send,
     ) -> Outcome<T> {
-        self.with_open(py, |open| {
-            Ok(work(if let Table::Local(table) = &open.table { table.sole_shard() } else { None })?)
+        let open = self.current(py)?;
+        py.detach(move || {
+            let shard = if let Table::Local(table) = &open.table { table.sole_shard() } else { None };
+            Ok(work(shard.as_deref())?)
         })
     }
 
-    pub fn lookup(&self, py: Python, lookup: &Lookup, out: &mut [f32]) -> Outcome<()> {
-        either!(self, py, |table| table.lookup_into(lookup, out))
+    pub fn lookup<'a>(&'a self, py: Python, lookup: Lookup<'a>, out: &'a mut [f32]) -> Outcome<Job<'a, ()>> {
+        self.job(py, self.timeout, either!(|table| table.lookup_into(&lookup, out)))
     }
 
-    pub fn write(&self, py: Python, write: &Write) -> Outcome<()> {
-        self.call(py, async |table| match table {
+    pub fn write<'a>(&'a self, py: Python, write: Write<'a>) -> Outcome<Job<'a, ()>> {
+        self.job(py, self.timeout, async move |table| match table {
             // Another thread may change an array meanwhile, and the journal must match its checksums.
             Table::Local(table) if table.spec().durability == Durability::Journal => {
                 table.write(&write.to_static()).await
             }
-            Table::Local(table) => table.write(write).await,
-            Table::Remote(table) => table.write(write).await,
+            Table::Local(table) => table.write(&write).await,
+            Table::Remote(table, _) => table.write(&write).await,
         })
     }
 
     pub fn prefetch(&self, py: Python, ids: &[i64]) -> Outcome<()> {
-        either!(self, py, |table| table.prefetch(ids))
+        self.job(py, self.timeout, either!(|table| table.prefetch(ids)))?.run(py)
     }
 
     pub fn status(&self, py: Python) -> Outcome<TableStatus> {
-        either!(self, py, |table| table.status())
+        self.job(py, self.timeout, either!(|table| table.status()))?.run(py)
     }
 
     pub fn checkpoint(&self, py: Python, request: &CheckpointRequest, wait: bool) -> Outcome<Checkpoint> {
-        either!(self, py, |table| table.checkpoint(request, wait))
+        self.job(py, None, either!(|table| table.checkpoint(request, wait)))?.run(py)
+    }
+
+    pub fn restore(&self, py: Python, checkpoint: &str) -> Outcome<Checkpoint> {
+        Ok(self.job(py, None, either!(|table| table.restore(checkpoint)))?.run(py)?.checkpoint)
     }
 
     pub fn checkpoints(&self, py: Python) -> Outcome<Vec<Checkpoint>> {
-        either!(self, py, |table| table.checkpoints())
+        self.job(py, None, either!(|table| table.checkpoints()))?.run(py)
     }
 
     pub fn delete_checkpoint(&self, py: Python, checkpoint: &str) -> Outcome<()> {
-        either!(self, py, |table| table.delete_checkpoint(checkpoint))
+        self.job(py, None, either!(|table| table.delete_checkpoint(checkpoint)))?.run(py)
     }
 
     pub fn close(&self, py: Python) -> Outcome<()> {
-        if self.is_forked() {
-            return Ok(());
-        }
-        let open = self.open.lock().take();
+        let open = self.open.lock().take().and_then(Open::unless_inherited);
         py.detach(move || match open.as_deref() {
             // Ctrl-C doesn't stop this: without a journal, that would lose writes.
-            Some(Open { table: Table::Local(table), runtime }) => Ok(runtime.block_on(table.close())?),
+            Some(Open { table: Table::Local(table), runtime, .. }) => Ok(runtime.block_on(table.close())?),
             _ => Ok(()),
         })
     }
@@ -213,9 +267,6 @@ impl Backend {
 
 impl Drop for Backend {
     fn drop(&mut self) {
-        if self.is_forked() {
-            // Dropping would wait for threads that aren't here, and release the parent's lock.
-            std::mem::forget(self.open.get_mut().take());
-        }
+        self.open.get_mut().take().and_then(Open::unless_inherited);
     }
 }
