@@ -1,6 +1,9 @@
 //! The `embank` command.
 
 mod checkpoint;
+mod export;
+mod files;
+mod import;
 mod inquire;
 mod inspect;
 mod output;
@@ -11,7 +14,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use embank_api::{Code, Context, Result};
 use embank_client::{Node, Options, Table};
 
@@ -19,9 +22,12 @@ use embank_client::{Node, Options, Table};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+const AFTER_HELP: &str = "\
+A token comes from EMBANK_TOKEN. The exit code is 0 on success, 1 on failure and 2 on wrong usage.";
+
 /// Serves, trains and checkpoints embedding tables that are too large for GPU memory.
 #[derive(Parser)]
-#[command(name = "embank", version)]
+#[command(name = "embank", version, after_help = AFTER_HELP)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -35,13 +41,19 @@ enum Command {
     Status(inquire::Status),
     /// Print the rows of some ids.
     Lookup(inquire::Lookup),
-    /// Take, list and delete checkpoints.
+    /// Load rows from safetensors, Parquet or .npy files into a table.
+    Import(import::Import),
+    /// Write a table or a checkpoint to a safetensors, Parquet or .npy file.
+    Export(export::Export),
+    /// Take, list, verify, restore and delete checkpoints.
     #[command(subcommand)]
     Checkpoint(checkpoint::Command),
     /// Describe a checkpoint in a folder or a bucket, with no server.
     Inspect(inspect::Inspect),
     /// Print the GPU memory, RAM and disk that a shard needs.
     Plan(plan::Plan),
+    /// Print a shell's completion script, as in: source <(embank completions bash)
+    Completions { shell: clap_complete::Shell },
 }
 
 /// How to reach a node.
@@ -84,9 +96,20 @@ impl Connection {
         Node::new(&self.url, &self.credentials.options(Self::PATIENCE)?)
     }
 
+    /// For work that should outlast a node's restart.
+    fn patient_options(&self) -> Result<Options> {
+        self.credentials.options(Options::default().patience)
+    }
+
     async fn table(&self, name: &str) -> Result<Table> {
         Table::connect(&self.url, name, &self.credentials.options(Self::PATIENCE)?).await
     }
+}
+
+fn print_completions(shell: clap_complete::Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "embank", &mut script);
+    output::print(String::from_utf8_lossy(&script))
 }
 
 #[tokio::main]
@@ -95,6 +118,9 @@ async fn main() -> ExitCode {
         Command::Serve(serve) => serve.run().await,
         Command::Status(status) => status.run().await,
         Command::Lookup(lookup) => lookup.run().await,
+        Command::Import(import) => import.run().await,
+        Command::Export(export) => export.run().await,
+        Command::Completions { shell } => print_completions(shell),
         Command::Plan(plan) => plan.run().await,
         Command::Inspect(inspect) => inspect.run().await,
         Command::Checkpoint(command) => command.run().await,

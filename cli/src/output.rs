@@ -2,6 +2,7 @@ use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 
 use embank_api::{Code, Context, Result};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// Unlike `println!`, this doesn't panic when a reader such as `head` has seen enough.
 pub fn print(text: impl Display) -> Result<()> {
@@ -30,4 +31,11 @@ pub fn or_dash(value: Option<impl Display>) -> String {
 
 pub fn mebibytes(bytes: u64) -> String {
     format!("{:.1}", bytes as f64 / f64::from(1 << 20))
+}
+
+/// A bar of rows on standard error, if that is a terminal. It goes when it is dropped.
+pub fn progress(doing: &'static str, rows: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {human_pos}/{human_len} rows, {eta} left");
+    let bar = ProgressBar::new(rows).with_style(style.expect("the template is valid"));
+    bar.with_message(doing).with_finish(ProgressFinish::AndClear)
 }

@@ -1,0 +1,97 @@
+//! The pass that finds a fault in the files before anything is written.
+
+use std::path::PathBuf;
+
+use embank_api::spec::RowLayout;
+use embank_api::{Code, Context, Result};
+
+use super::repeats::Repeats;
+use super::{BLOCK_NUMBERS, Input, Selection, block_rows, fault, state_width};
+
+/// 64 MiB. More ids than this go through a temporary file.
+const IDS_IN_MEMORY: usize = 1 << 23;
+
+/// Some files, and what is to be read of each.
+#[derive(Clone)]
+pub struct Files {
+    pub paths: Vec<PathBuf>,
+    pub selection: Selection,
+    pub layout: RowLayout,
+}
+
+impl Files {
+    /// One at a time, since there may be thousands.
+    pub fn inputs(&self) -> impl Iterator<Item = Result<Input>> {
+        self.paths.iter().map(|path| Input::open(path, &self.selection, &self.layout))
+    }
+
+    /// Finds nulls, wrong widths and numbers that the table can't hold. `progress` is told of rows read.
+    pub fn check_numbers(&self, progress: impl Fn(u64)) -> Result<()> {
+        let mut numbers = Vec::new();
+        for input in self.inputs() {
+            let Input { values, state, .. } = input?;
+            let values = (values, self.layout.dimension as usize, f32::MAX, true);
+            let state = state.map(|state| (state, state_width(&self.layout), f32::MAX, false));
+            for (mut part, width, largest, counts) in state.into_iter().chain([values]) {
+                let fits = |number: &f32| number.abs() <= largest;
+                loop {
+                    numbers.clear();
+                    let rows = part.read(block_rows(width).max(1024), &mut numbers)?;
+                    // Without an early exit the scan is vectorised.
+                    if !numbers.iter().fold(true, |all, number| all & fits(number)) {
+                        let at = numbers.iter().take_while(|number| fits(number)).count();
+                        let (row, position, number) =
+                            (rows.start + (at / width) as u64, at % width, numbers[at]);
+                        let why =
+                            if number.is_nan() { "isn't a number" } else { "is too large for the table" };
+                        return Err(
+                            part.locate(fault(format!("row {row}, position {position}: {number} {why}")))
+                        );
+                    }
+                    if rows.is_empty() {
+                        break;
+                    }
+                    progress(if counts { rows.end - rows.start } else { 0 });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Finds nulls and repeats among the ids of all the files.
+    pub fn check_ids(&self) -> Result<()> {
+        const SORTING: &str = "sorting the ids in TMPDIR";
+        let mut repeats = Repeats::new(IDS_IN_MEMORY);
+        self.visit_ids(|_, _, ids| repeats.add(ids).or_code(Code::Unavailable, SORTING))?;
+        let Some(repeated) = repeats.find().or_code(Code::Unavailable, SORTING)? else { return Ok(()) };
+        let mut earlier = None;
+        self.visit_ids(|path, first, ids| {
+            for (row, _) in (first..).zip(ids).filter(|(_, id)| **id == repeated) {
+                let here = format!("row {row} of {}", path.display());
+                if let Some(earlier) = earlier.replace(here.clone()) {
+                    return Err(fault(format!(
+                        "the id {repeated} is repeated: it is in {earlier} and in {here}"
+                    )));
+                }
+            }
+            Ok(())
+        })?;
+        Err(fault("a file changed while it was read"))
+    }
+
+    fn visit_ids(&self, mut visit: impl FnMut(&PathBuf, u64, &[i64]) -> Result<()>) -> Result<()> {
+        let mut ids = Vec::new();
+        for (path, input) in self.paths.iter().zip(self.inputs()) {
+            let mut part = input?.ids;
+            loop {
+                ids.clear();
+                let rows = part.read(BLOCK_NUMBERS, &mut ids)?;
+                if rows.is_empty() {
+                    break;
+                }
+                visit(path, rows.start, &ids)?;
+            }
+        }
+        Ok(())
+    }
+}
