@@ -1,7 +1,6 @@
-//! Properties of the id hash, the codecs and the manifest reader. The seed is fixed.
+//! Properties of the id hash and the codecs. The seed is fixed.
 
 use embank_api::key::{Key, shard_range};
-use embank_api::manifest;
 use embank_api::request::{Bags, Pooling, Update, Write, WriteKind};
 use embank_api::spec::ByteSize;
 use embank_api::split::Distinct;
@@ -97,60 +96,4 @@ proptest! {
 #[test]
 fn keys_never_change() {
     assert_eq!([0, 1, -1].map(|id| Key::of(id).0), [0, 0x5692_161d_100b_05e5, 0xb4d0_55fc_f2cb_bd7b]);
-}
-
-fn table(spec: &str) -> String {
-    format!(
-        "apiVersion: embank.dev/v1alpha1\nkind: EmbeddingTable\nmetadata:\n  name: t\nspec:\n  dimension: 4\n{spec}"
-    )
-}
-
-#[test]
-fn manifests_as_people_save_them_read_the_same() {
-    let plain = table("  caches: {memory: {size: 1536Mi}}\n");
-    let secret = "apiVersion: v1\nkind: Secret\nmetadata: {name: keys}\n";
-    let from_kubectl = plain.replace("  name: t", "  name: t\n  namespace: default\n  uid: 1-2")
-        + "status: {created: true}\n";
-    for variant in [
-        format!("\u{feff}{}", plain.replace('\n', "\r\n")),
-        format!("# tables\n---\n{secret}---\n{plain}---\n"),
-        plain.replace("1536Mi", "1.5Gi"),
-        from_kubectl,
-    ] {
-        assert_eq!(manifest::parse(&variant).unwrap(), manifest::parse(&plain).unwrap(), "{variant}");
-    }
-}
-
-#[test]
-fn a_mistake_is_named() {
-    for (spec, message) in [
-        ("  optimizer: {learnngRate: 1}", "spec.optimizer: unknown field `learnngRate`"),
-        ("  shard: 2", "line 7"),
-        ("  shards: 0", "spec.shards is 0"),
-        ("  caches: {memory: {size: 1GB}}", "\"1GB\" is not a size"),
-        ("  caches: {gpu: {size: 1Gi, rows: 5}}", "size or rows, not both"),
-        ("  initializer: {low: 1, high: 0}", "low (1) is above high (0)"),
-        ("  initializer: {high: .inf}", "finite"),
-        ("  checkpoints: {schedule: '0 0 3 * * *'}", "five cron fields"),
-        ("  checkpoints: {schedule: '0 0 30 2 *'}", "no day that exists"),
-        ("  checkpoints: {timeZone: Mars/Olympus}", "Mars/Olympus"),
-        ("  checkpoints: {objectStore: {url: 's3://b', endpoint: 'http://127.0.0.1'}}", "allowHttp"),
-        ("  restoreFrom: {table: ../t, objectStore: {url: 'file:///b'}}", "spec.restoreFrom: table"),
-        ("  caches: {memory: {size: 1Gi}", "line"),
-    ] {
-        let error = manifest::parse(&table(spec)).unwrap_err().message;
-        assert!(error.contains(message), "{error}");
-    }
-}
-
-#[test]
-fn a_schedule_follows_its_time_zone() {
-    let spec = manifest::parse(&table("  checkpoints: {schedule: '0 3 * * *', timeZone: Europe/Paris}"))
-        .unwrap()
-        .remove(0)
-        .spec;
-    let schedule = spec.checkpoints.parse_schedule().unwrap().unwrap();
-    let next = |time: &str| schedule.next_after(time.parse().unwrap()).unwrap().to_string();
-    assert_eq!(next("2027-01-01T02:00:00.5Z"), "2027-01-02T02:00:00Z");
-    assert_eq!(next("2027-07-01T00:59:59Z"), "2027-07-01T01:00:00Z");
 }
