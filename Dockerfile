@@ -1,23 +1,24 @@
 # One image with both programs. To package programs that are already built, skip the compiler:
 #   docker build --build-context programs=DIR .
+ARG BUILDER=rust:1.95-bookworm
 ARG BASE=debian:bookworm-slim
 
-FROM rust:1.95-bookworm AS build
+FROM $BUILDER AS build
 RUN apt-get update && apt-get install -y --no-install-recommends g++ libclang-dev
 WORKDIR /src
-ENV ROCKSDB_LIB_DIR=/rocksdb ROCKSDB_STATIC=1
-COPY scripts/build-rocksdb scripts/
-COPY Cargo.lock ./
-# The cache keeps RocksDB, the slowest part, across changes to the lock file.
+COPY . .
+# Laid out as the Makefile's EMBANK_CACHE is, so that one of those can be mounted and named here.
+ARG CACHE=/cache
 RUN --mount=type=cache,target=/cache \
     version=$(sed -n '/^name = "librocksdb-sys"/{n;s/^version = "\([0-9.]*\).*/\1/p}' Cargo.lock) \
-    && scripts/build-rocksdb "$version" "/cache/$(uname -m)-$version" \
-    && install -D "/cache/$(uname -m)-$version/librocksdb.a" "$ROCKSDB_LIB_DIR/librocksdb.a"
-COPY . .
-RUN cargo build --release --locked -p embank-cli -p embank-operator
+    && export ROCKSDB_LIB_DIR="$CACHE/rocksdb-$version" ROCKSDB_STATIC=1 CARGO_TARGET_DIR="$CACHE/target" \
+    && scripts/build-rocksdb "$version" "$ROCKSDB_LIB_DIR" \
+    && cargo build --release --locked -p embank-cli \
+    && cargo build --release --locked -p embank-operator \
+    && install --strip -D -t /programs "$CACHE/target/release/embank" "$CACHE/target/release/embank-operator"
 
 FROM scratch AS programs
-COPY --from=build /src/target/release/embank /src/target/release/embank-operator /
+COPY --from=build /programs /
 
 FROM $BASE
 RUN apt-get update \

@@ -86,7 +86,7 @@ impl Serve {
         log.json().flatten_event(true).init();
         // Returning the error would print it as text.
         if let Err(error) = self.serve().await {
-            eprintln!("{}", serde_json::json!({"level": "ERROR", "message": error.message}));
+            tracing::error!("{error}");
             std::process::exit(1);
         }
         Ok(())
@@ -112,6 +112,7 @@ impl Serve {
                 });
             }
         }
+        crate::plan::check_fits(&tables)?;
         let place = format!("--listen {}", self.listen);
         let listen = self.listen.to_socket_addrs().or_code(Code::InvalidConfig, &place)?.next();
         embank_node::serve(ServerConfig {

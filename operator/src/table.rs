@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use embank_api::manifest::TableIdentity;
 use embank_api::spec::TableSpec;
 use embank_api::{Code, Context, DEFAULT_PORT, Result};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta, OwnerReference};
 use kube::{Resource, ResourceExt};
 use serde::Deserialize;
 
-use crate::resource::EmbeddingTable;
+use crate::crd::EmbeddingTable;
 
 pub const TABLE_LABEL: &str = "embank.dev/table";
 pub const UID_LABEL: &str = "embank.dev/uid";
@@ -24,7 +24,20 @@ pub struct Table {
 
 impl Table {
     pub fn check(resource: &EmbeddingTable) -> Result<Self> {
-        let spec = TableSpec::deserialize(&resource.spec.0).or_code(Code::InvalidConfig, "spec")?;
+        Self::with_spec(resource, &resource.spec.0)
+    }
+
+    /// Enough to find the table's objects and delete it, even when the rest of its spec is invalid.
+    pub fn outline(resource: &EmbeddingTable) -> Result<Self> {
+        let mut spec = resource.spec.0.as_object().cloned().unwrap_or_default();
+        spec.retain(|field, _| {
+            ["dimension", "shards", "access", "deletionPolicy", "finalCheckpoint"].contains(&field.as_str())
+        });
+        Self::with_spec(resource, &spec.into())
+    }
+
+    fn with_spec(resource: &EmbeddingTable, spec: &serde_json::Value) -> Result<Self> {
+        let spec = TableSpec::deserialize(spec).or_code(Code::InvalidConfig, "spec")?;
         spec.validate()?;
         let mut owner = resource.controller_owner_ref(&()).unwrap_or_default();
         // Makes `kubectl delete --cascade=foreground` wait until the pods have stopped.
@@ -53,7 +66,15 @@ impl Table {
     }
 
     pub fn tls_secret_name(&self) -> String {
-        format!("{}-tls", self.identity.name)
+        self.spec.access.tls_secret.clone().unwrap_or_else(|| format!("{}-tls", self.identity.name))
+    }
+
+    pub fn tokens_secret_name(&self) -> String {
+        self.spec.access.tokens_secret.clone().unwrap_or_else(|| self.auth_secret_name())
+    }
+
+    pub fn peers_secret_name(&self) -> String {
+        format!("{}-peers", self.identity.name)
     }
 
     /// Claims outlive their StatefulSet and are found by name. With the uid in it, a later table of
@@ -66,9 +87,20 @@ impl Table {
         format!("{}-{shard}", self.identity.name)
     }
 
+    pub fn data_claim_name(&self, shard: u32) -> String {
+        format!("{}-{}", self.data_volume_name(), self.pod_name(shard))
+    }
+
+    pub fn service_host(&self) -> String {
+        format!("{}.{}.svc", self.identity.name, self.identity.namespace)
+    }
+
+    pub fn shard_host(&self, shard: u32) -> String {
+        format!("{}.{}.{}.svc", self.pod_name(shard), self.headless_service_name(), self.identity.namespace)
+    }
+
     pub fn shard_url(&self, shard: u32) -> String {
-        let (pod, service) = (self.pod_name(shard), self.headless_service_name());
-        format!("https://{pod}.{service}.{}.svc:{DEFAULT_PORT}", self.identity.namespace)
+        format!("https://{}:{DEFAULT_PORT}", self.shard_host(shard))
     }
 
     /// Every name by which a client may reach a shard. The last two serve a port-forward.
@@ -84,6 +116,10 @@ impl Table {
 
     pub fn selector(&self) -> BTreeMap<String, String> {
         [(TABLE_LABEL.into(), self.name()), (UID_LABEL.into(), self.identity.uid.clone())].into()
+    }
+
+    pub fn label_selector(&self) -> LabelSelector {
+        LabelSelector { match_labels: Some(self.selector()), ..Default::default() }
     }
 
     pub fn labels(&self) -> BTreeMap<String, String> {

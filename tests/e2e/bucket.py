@@ -1,9 +1,11 @@
 """The test cluster's MinIO, read without any of Embank's code."""
 
+import json
 import os
+from pathlib import Path
 from xml.etree import ElementTree
 
-from cluster import kubectl, run
+from cluster import NAMESPACE, kubectl, run
 
 NAME = "models"
 KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
@@ -33,3 +35,13 @@ def object_store(secret="s3-keys"):
         "allowHttp": True,
         "credentialsSecret": secret,
     }
+
+
+def prefix(table):
+    return f"embank/{NAMESPACE}/{table.name}/{table.resource()['metadata']['uid']}/"
+
+
+def manifests(prefix):
+    """The checkpoints of one table, by id."""
+    keys = [key for key in objects() if key.startswith(f"{prefix}checkpoints/")]
+    return {Path(key).stem: json.loads(request("GET", f"/{key}")) for key in keys}

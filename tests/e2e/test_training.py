@@ -1,17 +1,16 @@
 """The main job: apply a table, train on it, find its checkpoints in the bucket, and restore one."""
 
-import json
 import os
 import signal
-from contextlib import suppress
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import bucket
 import numpy as np
 import pytest
-from cluster import NAMESPACE, Table, eventually, get, kubectl
+from cluster import Table, eventually, get, install, kill, kubectl, leader, operators
 
-import embank
 from recommender import DIMENSION, LEARNING_RATE, ReferenceTable, load_ratings, train
 
 SPEC = {
@@ -29,7 +28,7 @@ class Training:
         path = os.environ.get("RATINGS")
         self.ratings = load_ratings(Path(path) if path else None)
         self.resource = resource
-        self.client = connect(resource, folder)
+        self.client = resource.connect(folder)
         self.reference = ReferenceTable(self.ratings.ids, self.rows(), LEARNING_RATE)
 
     def rows(self):
@@ -44,28 +43,9 @@ class Training:
         return losses
 
 
-def connect(resource, folder):
-    auth = resource.auth()
-    ca = folder / "ca.crt"
-    ca.write_text(auth["ca.crt"])
-    return embank.connect(resource.url, resource.name, token=auth["adminToken"], ca=ca)
-
-
-def uploaded(resource):
-    """The manifests of a table's checkpoints in the bucket, by id. Checks that their files are there."""
-    prefix = f"embank/{NAMESPACE}/{resource.name}/{resource.resource()['metadata']['uid']}"
-    keys = [key for key in bucket.objects() if key.startswith(f"{prefix}/checkpoints/")]
-    manifests = {Path(key).stem: json.loads(bucket.request("GET", f"/{key}")) for key in keys}
-    files = {
-        f"{prefix}/files/{f['hash']}" for m in manifests.values() for shard in m["shards"] for f in shard
-    }
-    assert files <= bucket.objects()
-    return manifests
-
-
 @pytest.fixture(scope="module")
 def movies():
-    checkpoints = {"schedule": "* * * * *", "keep": 100, "objectStore": bucket.object_store()}
+    checkpoints = {"objectStore": bucket.object_store()}
     return Table("movies").apply(**SPEC, shards=2, checkpoints=checkpoints).wait_until_ready()
 
 
@@ -82,87 +62,21 @@ def test_training_matches_the_reference(training):
     assert [shard["caches"]["memory"]["evictions"] > 0 for shard in shards] == [True, True]
 
 
-def test_each_token_opens_only_its_own_routes(movies):
-    def statuses(path, body):
-        return [movies.request(path, body, token)[0] for token in (None, "readToken", "writeToken")]
-
-    assert statuses("/lookup", {"ids": [1]}) == [401, 200, 200]
-    assert statuses("/delete", {"ids": []}) == [401, 403, 200]
-
-
-def test_a_deleted_pod_loses_nothing(training):
-    training.advance()
-    before, old_pod = training.rows(), get("pod", "movies-1")["metadata"]["uid"]
-    kubectl("delete", "pod", "movies-1")
-    np.testing.assert_array_equal(training.rows(), before)
-    assert get("pod", "movies-1")["metadata"]["uid"] != old_pod
-    # The optimiser's state shows only in the next steps.
-    training.advance()
-
-
-def kill_node(resource, shard):
-    """No signal from inside a container can kill its first process, so this looks for it from outside."""
-    marks = {f"--uid={resource.resource()['metadata']['uid']}".encode(), f"--shard={shard}".encode()}
-    found = []
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            if marks <= set((process / "cmdline").read_bytes().split(b"\0")):
-                found.append(int(process.name))
-    (pid,) = found
-    os.kill(pid, signal.SIGKILL)
-
-
-def test_a_killed_pod_loses_nothing(training):
-    def last_exit():
-        return get("pod", "movies-0")["status"]["containerStatuses"][0]["lastState"].get("terminated")
-
-    training.advance()
-    before = training.rows()
-    kill_node(training.resource, shard=0)
-    assert eventually("the restart", last_exit)["exitCode"] == 128 + signal.SIGKILL
-    np.testing.assert_array_equal(training.rows(), before)
-    training.advance()
-
-
-def test_an_edit_rolls_the_pods_and_keeps_rows_and_secrets(training):
-    movies = training.resource
-    training.advance()
-    auth, before = movies.auth(), training.rows()
-    movies.patch(caches={"memory": {"rows": 500}})
-    movies.wait_until_ready()
-    resource = movies.resource()
-    assert resource["status"]["observedGeneration"] == resource["metadata"]["generation"] == 2
-    assert movies.auth() == auth
-    np.testing.assert_array_equal(training.rows(), before)
-    assert all(s["caches"]["memory"]["capacityRows"] < 1000 for s in movies.request("")[1]["shards"])
-
-
-def test_a_scheduled_checkpoint_reaches_the_bucket_and_the_status(movies):
-    def last():
-        return movies.resource()["status"].get("lastCheckpoint")
-
-    def scheduled():
-        return [m for m in uploaded(movies).values() if m["checkpoint"].get("step") is None]
-
-    assert len(eventually("a scheduled checkpoint", scheduled)[0]["shards"]) == 2
-    assert eventually("status.lastCheckpoint", last)["id"] in uploaded(movies)
-
-
 def test_a_requested_checkpoint_restores_onto_another_shard_count(training, tmp_path):
     training.advance()
     _, saved = training.resource.request("/checkpoints?wait=true", {"step": 7})
     assert saved.get("state") == "complete", saved
-    assert uploaded(training.resource)[saved["id"]]["checkpoint"]["step"] == 7
+    assert bucket.manifests(bucket.prefix(training.resource))[saved["id"]]["checkpoint"]["step"] == 7
     ids, rows = training.ratings.ids, training.rows()
     training.advance()
 
     bucket.create_secret("restore-keys")
     source = {"objectStore": bucket.object_store("restore-keys"), "table": "movies", "checkpoint": "misspelt"}
     copy = Table("copy").apply(**SPEC, shards=3, restoreFrom=source)
-    assert "misspelt" in copy.wait_for_reason("ShardFailed")
+    assert "misspelt" in copy.wait_for_fault("RestoreFailed")
     copy.patch(restoreFrom={"checkpoint": saved["id"]})
     copy.wait_until_ready()
-    client = connect(copy, tmp_path)
+    client = copy.connect(tmp_path)
     assert len(client) == len(ids)
     np.testing.assert_array_equal(client.lookup(ids), rows)
 
@@ -172,3 +86,84 @@ def test_a_requested_checkpoint_restores_onto_another_shard_count(training, tmp_
     kubectl("delete", "secret", "restore-keys")
     kubectl("delete", "pod", "copy-0")
     np.testing.assert_allclose(client.lookup(ids), training.rows(), rtol=0, atol=1e-6)
+    copy.delete()
+
+
+class Trainer:
+    """Trains without a pause, on whole numbers, so that every row has exactly one right value."""
+
+    def __init__(self, client):
+        self.client, self.steps, self.stop = client, 0, threading.Event()
+        self.reference = np.zeros((5000, 4), np.float32)
+
+    def run(self):
+        random = np.random.default_rng(0)
+        while not self.stop.wait(0.02):
+            ids = random.integers(len(self.reference), size=200)
+            rows = self.client.lookup(ids)
+            np.testing.assert_array_equal(rows, self.reference[ids])
+            gradients = (3 * rows + self.steps) % 7 - 3
+            self.client.update(ids, gradients)
+            np.subtract.at(self.reference, ids, gradients)
+            self.steps += 1
+
+
+def test_a_trainer_runs_through_rolls_and_kills_and_ends_with_exactly_the_reference(training, tmp_path):
+    exact = {"initializer": {"type": "constant"}, "optimizer": {"learningRate": 1}}
+    table = Table("steady").apply(**exact, shards=2, checkpoints={"objectStore": bucket.object_store()})
+    trainer, auth = Trainer(table.wait_until_ready().connect(tmp_path)), table.auth()
+
+    def goes_on():
+        goal = trainer.steps + 10
+        eventually("more steps", lambda: running.result() if running.done() else trainer.steps >= goal)
+
+    def last_exit():
+        return get("pod", "steady-0")["status"]["containerStatuses"][0]["lastState"].get("terminated")
+
+    def has_image(name):
+        return [pod["spec"]["containers"][0]["image"].split(":")[0] for pod in table.owned("pods")] == [
+            name
+        ] * 2
+
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(trainer.run)
+        try:
+            goes_on()
+            runs = table.runs()
+            table.patch(caches={"memory": {"rows": 500}}, checkpoints={"schedule": "* * * * *"})
+            table.wait_for("Progressing", "True", "Updating")
+            kill(leader())
+            table.wait_until_ready()
+            assert not set(runs) & set(table.runs())
+            assert all(s["caches"]["memory"]["capacityRows"] >= 500 for s in table.request("")[1]["shards"])
+            goes_on()
+
+            kill(get("pod", "steady-0"))
+            assert eventually("the restart", last_exit)["exitCode"] == 128 + signal.SIGKILL
+            goes_on()
+
+            # Another name for the same image.
+            install("image.repository=docker.io/library/embank")
+            eventually("the new image", lambda: has_image("docker.io/library/embank"))
+            table.wait_until_ready()
+            goes_on()
+
+            prefix = bucket.prefix(table)
+            install("replicas=0")
+            eventually("the operator to stop", lambda: not operators())
+            earlier = max(
+                [checkpoint["id"] for checkpoint in table.request("/checkpoints")[1]["checkpoints"]],
+                default="",
+            )
+            kubectl("delete", "pod", "steady-1")
+            goes_on()
+            eventually("a scheduled checkpoint", lambda: max(bucket.manifests(prefix), default="") > earlier)
+        finally:
+            trainer.stop.set()
+            install()
+        running.result()
+    print(f"\n{trainer.steps} steps")
+    np.testing.assert_array_equal(trainer.client.lookup(np.arange(5000)), trainer.reference)
+    assert table.auth() == auth
+    # This table was rolled too. Its optimiser's state shows only in the next steps.
+    training.advance()

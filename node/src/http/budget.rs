@@ -6,14 +6,12 @@ use std::time::{Duration, Instant};
 
 use axum::body::{Body, HttpBody};
 use bytes::Bytes;
+use embank_api::plan::REQUEST_BYTES;
 use embank_api::{Code, Context, Result, ensure};
 use futures::StreamExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::pace::{Pace, SLOWEST_BYTES_PER_SECOND};
-
-/// Room for the largest request and its reply.
-const BYTES_IN_FLIGHT: usize = 768 << 20;
 
 pub struct Budget {
     bytes: Arc<Semaphore>,
@@ -28,7 +26,7 @@ pub struct Counted<T> {
 
 impl Budget {
     pub fn new(timeout: Duration) -> Self {
-        Self { bytes: Arc::new(Semaphore::new(BYTES_IN_FLIGHT)), timeout }
+        Self { bytes: Arc::new(Semaphore::new(REQUEST_BYTES as usize)), timeout }
     }
 
     fn take(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {

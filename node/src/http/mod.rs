@@ -99,6 +99,7 @@ fn router(app: Arc<App>) -> Router {
         .method_not_allowed_fallback(async || {
             Problem(Code::MethodNotAllowed.error("this route takes another method"))
         })
+        .layer(axum::middleware::from_fn_with_state(app.clone(), metrics::observe))
         .with_state(app)
 }
 

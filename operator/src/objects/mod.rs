@@ -1,43 +1,67 @@
 //! The Kubernetes objects of a table. These builders do no IO.
 
 mod manifest;
+mod monitor;
 mod pod;
+mod policies;
+mod resources;
 pub mod secrets;
 mod services;
-mod sizing;
 mod stateful_set;
+mod volumes;
 
 pub use manifest::config_map;
-pub use pod::NodeImage;
+pub use monitor::{PodMonitor, pod_monitor};
+pub use pod::pod_template;
+pub use policies::{disruption_budget, network_policy};
+pub use resources::GPU;
 pub use services::{headless_service, service};
 pub use stateful_set::stateful_set;
 
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use embank_api::{Code, Context, Result};
+use k8s_openapi::api::core::v1::{ConfigMap, PodTemplateSpec};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
-/// Sums up what a node reads only when it starts. As a pod annotation, it makes a change roll the pods.
-pub fn fingerprint(manifest: &ConfigMap, secrets: [&Secret; 2]) -> String {
+/// Sums up what a node reads only when it starts, so that a change in it rolls the pods. The
+/// credentials hold a random token, so the sum gives nothing away.
+pub fn set_fingerprint(template: &mut PodTemplateSpec, manifest: &ConfigMap, credentials: &Value) {
     let manifest = manifest.data.as_ref().and_then(|files| files.get(manifest::FILE_NAME));
-    let contents = serde_json::json!([manifest, secrets.map(|secret| &secret.data)]);
-    blake3::hash(contents.to_string().as_bytes()).to_hex()[..16].into()
+    let sum = blake3::hash(json!([manifest, credentials]).to_string().as_bytes());
+    let annotations = template.metadata.get_or_insert_default().annotations.get_or_insert_default();
+    annotations.insert("embank.dev/fingerprint".into(), sum.to_hex()[..16].into());
+}
+
+/// Reads a field of the spec that holds one of Kubernetes' types.
+fn typed<T: DeserializeOwned>(value: &Option<Value>, field: &str) -> Result<Option<T>> {
+    let parsed = value.as_ref().map(T::deserialize).transpose();
+    parsed.or_code(Code::InvalidConfig, format_args!("spec.{field}"))
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
+    use crate::settings;
     use crate::table::tests::table;
 
     #[test]
     fn pods_roll_only_for_what_a_node_reads() {
-        let print = |spec, token: &str| {
-            let (table, tls) = (table(spec), Secret::default());
-            let auth = secrets::auth(&table, "ca", None, || token.into());
-            fingerprint(&config_map(&table).unwrap(), [&tls, &auth])
+        let pod = |spec, credentials| {
+            let table = table(spec);
+            let mut template = pod_template(&table, &settings::example()).unwrap();
+            set_fingerprint(&mut template, &config_map(&table).unwrap(), &json!(credentials));
+            template
         };
-        let plain = print(json!({"dimension": 8}), "a");
-        assert_eq!(plain, print(json!({"dimension": 8, "deletionPolicy": "Delete"}), "a"));
-        assert_ne!(plain, print(json!({"dimension": 8, "checkpoints": {"keep": 3}}), "a"));
-        assert_ne!(plain, print(json!({"dimension": 8}), "b"));
+        let plain = pod(json!({"dimension": 8}), "a");
+        let elsewhere = json!({
+            "dimension": 8,
+            "deletionPolicy": "Delete",
+            "finalCheckpoint": {"deadlineSeconds": 1},
+            "storage": {"size": "1Ti"},
+            "access": {"networkPolicy": false},
+        });
+        assert_eq!(plain, pod(elsewhere, "a"));
+        assert_ne!(plain, pod(json!({"dimension": 8, "checkpoints": {"keep": 3}}), "a"));
+        assert_ne!(plain, pod(json!({"dimension": 8}), "b"));
     }
 }

@@ -1,56 +1,45 @@
 //! The pod of one shard. It meets the `restricted` Pod Security standard.
 
 use embank_api::spec::{ObjectStore, TableSpec};
-use embank_api::{Code, Context, DEFAULT_PORT, Result};
+use embank_api::{DEFAULT_PORT, Result, ensure};
 use k8s_openapi::api::core::v1::{
-    Capabilities, ConfigMapVolumeSource, Container, ContainerPort, EnvFromSource, EnvVar, EnvVarSource,
-    HTTPGetAction, KeyToPath, ObjectFieldSelector, PodSecurityContext, PodSpec, PodTemplateSpec, Probe,
-    ResourceRequirements, SeccompProfile, SecretEnvSource, SecretKeySelector, SecretVolumeSource,
-    SecurityContext, Volume, VolumeMount,
+    Capabilities, Container, ContainerPort, EnvFromSource, EnvVar, EnvVarSource, HTTPGetAction,
+    ObjectFieldSelector, PodSecurityContext, PodSpec, PodTemplateSpec, Probe, SeccompProfile,
+    SecretEnvSource, SecretKeySelector, SecurityContext, TopologySpreadConstraint,
 };
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use serde::de::DeserializeOwned;
-use serde_json::Value;
 
-use super::secrets::{ADMIN_TOKEN, CA_CERTIFICATE, READ_TOKEN, SERVER_CERTIFICATE, SERVER_KEY, WRITE_TOKEN};
-use super::{manifest, sizing};
+use super::secrets::{CA_CERTIFICATE, PEER_TOKEN, SERVER_CERTIFICATE, SERVER_KEY};
+use super::volumes::{self, DATA_DIR, MANIFEST_DIR, TLS_DIR, TOKEN_DIR};
+use super::{manifest, resources, typed};
+use crate::settings::Settings;
 use crate::table::Table;
 
 pub const PORT_NAME: &str = "https";
-const GPU: &str = "nvidia.com/gpu";
 /// The image's user.
 const USER: i64 = 65532;
-const MANIFEST_DIR: &str = "/etc/embank";
-const TLS_DIR: &str = "/etc/embank-tls";
-const DATA_DIR: &str = "/var/lib/embank";
+/// For a restore, a recovery or the loading of a `full` cache. Killing one would only start it again.
+const LONGEST_START_SECONDS: i32 = 7 * 24 * 3600;
 
-#[derive(Clone, clap::Args)]
-pub struct NodeImage {
-    /// The image that the tables' pods run.
-    #[arg(long)]
-    image: String,
-    /// When the kubelet pulls that image.
-    #[arg(long, default_value = "IfNotPresent", value_parser = ["Always", "IfNotPresent", "Never"])]
-    image_pull_policy: String,
-}
-
-pub fn template(table: &Table, image: &NodeImage, fingerprint: String) -> Result<PodTemplateSpec> {
-    let settings = &table.spec.pod;
+pub fn pod_template(table: &Table, settings: &Settings) -> Result<PodTemplateSpec> {
+    let pod = &table.spec.pod;
     // Ours go in last, so that the user's can't detach a pod from its table.
-    let mut metadata = settings.metadata.clone().unwrap_or_default();
+    let mut metadata = pod.metadata.clone().unwrap_or_default();
     metadata.labels.extend(table.labels());
-    metadata.annotations.insert("embank.dev/fingerprint".into(), fingerprint);
     let metadata = ObjectMeta {
         labels: Some(metadata.labels),
         annotations: Some(metadata.annotations),
         ..Default::default()
     };
+    let (volumes, mounts) = volumes::of_pod(table)?;
+    let default_seccomp = SeccompProfile { type_: "RuntimeDefault".into(), ..Default::default() };
+    let spread = typed(&pod.topology_spread_constraints, "pod.topologySpreadConstraints")?;
     let spec = PodSpec {
-        containers: vec![container(table, image)?],
-        volumes: Some(volumes(table)),
-        termination_grace_period_seconds: Some(sizing::grace_period_seconds(&table.spec)),
+        containers: vec![Container { volume_mounts: Some(mounts), ..container(table, settings)? }],
+        volumes: Some(volumes),
+        termination_grace_period_seconds: Some(resources::grace_period_seconds(&table.spec)?),
+        // Workload identity doesn't need it: the clouds' webhooks add a token of their own.
         automount_service_account_token: Some(false),
         // A Service named embank would otherwise set variables such as EMBANK_PORT.
         enable_service_links: Some(false),
@@ -60,51 +49,50 @@ pub fn template(table: &Table, image: &NodeImage, fingerprint: String) -> Result
             run_as_group: Some(USER),
             fs_group: Some(USER),
             fs_group_change_policy: Some("OnRootMismatch".into()),
-            seccomp_profile: Some(SeccompProfile { type_: "RuntimeDefault".into(), ..Default::default() }),
+            seccomp_profile: typed(&pod.seccomp_profile, "pod.seccompProfile")?.or(Some(default_seccomp)),
             ..Default::default()
         }),
-        service_account_name: settings.service_account_name.clone(),
-        node_selector: settings.node_selector.clone(),
-        affinity: typed(&settings.affinity, "affinity")?,
-        tolerations: typed(&settings.tolerations, "tolerations")?,
+        service_account_name: pod.service_account_name.clone(),
+        priority_class_name: pod.priority_class_name.clone(),
+        runtime_class_name: pod.runtime_class_name.clone(),
+        node_selector: pod.node_selector.clone(),
+        affinity: typed(&pod.affinity, "pod.affinity")?,
+        tolerations: typed(&pod.tolerations, "pod.tolerations")?,
+        topology_spread_constraints: spread.or_else(|| Some(vec![spread_over_machines(table)])),
+        image_pull_secrets: typed(&pod.image_pull_secrets, "pod.imagePullSecrets")?,
         ..Default::default()
     };
     Ok(PodTemplateSpec { metadata: Some(metadata), spec: Some(spec) })
 }
 
-fn typed<T: DeserializeOwned>(value: &Option<Value>, field: &str) -> Result<Option<T>> {
-    let parsed = value.as_ref().map(T::deserialize).transpose();
-    parsed.or_code(Code::InvalidConfig, format_args!("spec.pod.{field}"))
+fn spread_over_machines(table: &Table) -> TopologySpreadConstraint {
+    TopologySpreadConstraint {
+        label_selector: Some(table.label_selector()),
+        max_skew: 1,
+        topology_key: "kubernetes.io/hostname".into(),
+        when_unsatisfiable: "ScheduleAnyway".into(),
+        ..Default::default()
+    }
 }
 
-fn container(table: &Table, image: &NodeImage) -> Result<Container> {
-    let mount = |name: &str, path: &str| VolumeMount {
-        name: name.into(),
-        mount_path: path.into(),
-        ..Default::default()
-    };
+fn container(table: &Table, settings: &Settings) -> Result<Container> {
     Ok(Container {
         name: "node".into(),
-        image: Some(image.image.clone()),
-        image_pull_policy: Some(image.image_pull_policy.clone()),
+        image: Some(table.spec.pod.image.as_ref().unwrap_or(&settings.image).clone()),
+        image_pull_policy: Some(settings.image_pull_policy.clone()),
         command: Some(vec!["/usr/local/bin/embank".into()]),
         args: Some(arguments(table)),
-        env: Some(environment(table)),
+        env: Some(environment(table)?),
         env_from: Some(bucket_keys(&table.spec)),
         ports: Some(vec![ContainerPort {
             name: Some(PORT_NAME.into()),
             container_port: DEFAULT_PORT.into(),
             ..Default::default()
         }]),
-        resources: Some(resources(&table.spec)?),
-        volume_mounts: Some(vec![
-            mount("manifest", MANIFEST_DIR),
-            mount("tls", TLS_DIR),
-            mount(&table.data_volume_name(), DATA_DIR),
-        ]),
-        // A node is live while it restores, so a long restore needs no start-up probe.
+        resources: Some(resources::requirements(&table.spec)?),
+        startup_probe: Some(Probe { failure_threshold: Some(LONGEST_START_SECONDS), ..probe("/readyz", 1) }),
         liveness_probe: Some(probe("/healthz", 10)),
-        readiness_probe: Some(probe("/readyz", 2)),
+        readiness_probe: Some(probe("/readyz", 5)),
         // Brings a failed node's last line into the table's status.
         termination_message_policy: Some("FallbackToLogsOnError".into()),
         security_context: Some(SecurityContext {
@@ -129,6 +117,8 @@ fn arguments(table: &Table) -> Vec<String> {
         format!("--listen=0.0.0.0:{DEFAULT_PORT}"),
         format!("--uid={uid}"),
         "--shard=$(POD_INDEX)".into(),
+        "--log-format=json".into(),
+        format!("--token-dir={TOKEN_DIR}"),
         format!("--tls-cert={TLS_DIR}/{SERVER_CERTIFICATE}"),
         format!("--tls-key={TLS_DIR}/{SERVER_KEY}"),
         format!("--ca={TLS_DIR}/{CA_CERTIFICATE}"),
@@ -138,27 +128,21 @@ fn arguments(table: &Table) -> Vec<String> {
     arguments
 }
 
-fn environment(table: &Table) -> Vec<EnvVar> {
-    let token = |key: &str| EnvVarSource {
-        secret_key_ref: Some(SecretKeySelector {
-            name: table.auth_secret_name(),
-            key: key.into(),
-            optional: None,
-        }),
-        ..Default::default()
-    };
+fn environment(table: &Table) -> Result<Vec<EnvVar>> {
+    let token = SecretKeySelector { name: table.peers_secret_name(), key: PEER_TOKEN.into(), optional: None };
+    let token = EnvVarSource { secret_key_ref: Some(token), ..Default::default() };
     let field_path = "metadata.labels['apps.kubernetes.io/pod-index']".into();
     let pod_index = EnvVarSource {
         field_ref: Some(ObjectFieldSelector { field_path, api_version: Some("v1".into()) }),
         ..Default::default()
     };
-    let sources = [
-        ("POD_INDEX", pod_index),
-        ("EMBANK_TOKEN", token(ADMIN_TOKEN)),
-        ("EMBANK_WRITE_TOKEN", token(WRITE_TOKEN)),
-        ("EMBANK_READ_TOKEN", token(READ_TOKEN)),
-    ];
-    sources.map(|(name, source)| EnvVar { name: name.into(), value: None, value_from: Some(source) }).into()
+    let mut variables: Vec<EnvVar> = typed(&table.spec.pod.env, "pod.env")?.unwrap_or_default();
+    for (name, source) in [("POD_INDEX", pod_index), ("EMBANK_TOKEN", token)] {
+        let is_free = variables.iter().all(|variable| variable.name != name);
+        ensure!(is_free, InvalidConfig, "spec.pod.env can't set {name}, which is the operator's");
+        variables.push(EnvVar { name: name.into(), value: None, value_from: Some(source) });
+    }
+    Ok(variables)
 }
 
 /// The prefixes let the two buckets have different keys.
@@ -181,22 +165,6 @@ fn bucket_keys(spec: &TableSpec) -> Vec<EnvFromSource> {
     upload.into_iter().chain(restore).collect()
 }
 
-/// Fills in the memory and the GPU, unless `spec.pod.resources` names them.
-fn resources(spec: &TableSpec) -> Result<ResourceRequirements> {
-    let mut resources: ResourceRequirements = typed(&spec.pod.resources, "resources")?.unwrap_or_default();
-    let (requests, limits) =
-        (resources.requests.get_or_insert_default(), resources.limits.get_or_insert_default());
-    // A limit alone is also the request, and ours might lie above it.
-    if !limits.contains_key("memory") {
-        requests.entry("memory".into()).or_insert(Quantity(sizing::memory_request(spec).to_string()));
-    }
-    if spec.caches.gpu.is_some() {
-        let count = limits.entry(GPU.into()).or_insert(Quantity("1".into()));
-        requests.entry(GPU.into()).or_insert(count.clone());
-    }
-    Ok(resources)
-}
-
 fn probe(path: &str, period_seconds: i32) -> Probe {
     Probe {
         http_get: Some(HTTPGetAction {
@@ -213,83 +181,44 @@ fn probe(path: &str, period_seconds: i32) -> Probe {
     }
 }
 
-fn volumes(table: &Table) -> Vec<Volume> {
-    let manifest = ConfigMapVolumeSource { name: table.manifest_name(), ..Default::default() };
-    // The authority's key stays out of the pods.
-    let items = [CA_CERTIFICATE, SERVER_CERTIFICATE, SERVER_KEY].map(|key| KeyToPath {
-        key: key.into(),
-        path: key.into(),
-        mode: Some(0o440),
-    });
-    let tls = SecretVolumeSource {
-        secret_name: Some(table.tls_secret_name()),
-        items: Some(items.into()),
-        ..Default::default()
-    };
-    vec![
-        Volume { name: "manifest".into(), config_map: Some(manifest), ..Default::default() },
-        Volume { name: "tls".into(), secret: Some(tls), ..Default::default() },
-    ]
-}
-
 #[cfg(test)]
-pub mod tests {
-    use serde_json::json;
+mod tests {
+    use serde_json::{Value, json};
 
     use super::*;
+    use crate::settings;
     use crate::table::tests::table;
 
-    pub fn image() -> NodeImage {
-        NodeImage { image: "embank:test".into(), image_pull_policy: "Never".into() }
-    }
-
-    fn pod(spec: Value) -> Value {
-        json!(template(&table(spec), &image(), "print".into()).unwrap())
+    fn pod(spec: Value) -> Result<Value> {
+        pod_template(&table(spec), &settings::example()).map(|template| json!(template))
     }
 
     fn node(spec: Value) -> Value {
-        pod(spec)["spec"]["containers"][0].take()
+        pod(spec).unwrap()["spec"]["containers"][0].take()
     }
 
     #[test]
-    fn only_a_gpu_cache_asks_for_a_gpu() {
-        assert_eq!(
-            node(json!({"dimension": 8}))["resources"],
-            json!({"limits": {}, "requests": {"memory": "2Gi"}})
-        );
-        let with_gpu = node(json!({"dimension": 8, "caches": {"gpu": {"optional": true}}}));
-        assert_eq!(with_gpu["resources"]["limits"], json!({GPU: "1"}));
-    }
-
-    #[test]
-    fn the_users_resources_win() {
-        let requests = |resources| {
-            node(json!({"dimension": 8, "pod": {"resources": resources}}))["resources"]["requests"].take()
-        };
-        assert_eq!(requests(json!({"requests": {"cpu": 4}})), json!({"cpu": "4", "memory": "2Gi"}));
-        assert_eq!(requests(json!({"requests": {"memory": "9Gi"}})), json!({"memory": "9Gi"}));
-        assert_eq!(requests(json!({"limits": {"memory": "1Gi"}})), json!({}));
-    }
-
-    #[test]
-    fn pod_settings_apply_but_cannot_replace_our_metadata() {
-        let settings = json!({
+    fn pod_settings_apply_but_cannot_replace_what_is_ours() {
+        let passed_on = json!({
             "nodeSelector": {"pool": "gpu"},
-            "tolerations": [{"key": GPU, "operator": "Exists"}],
+            "tolerations": [{"key": "gpu", "operator": "Exists"}],
             "affinity": {"podAntiAffinity": {}},
+            "topologySpreadConstraints": [],
             "serviceAccountName": "uploader",
-            "metadata": {
-                "labels": {"team": "ads", "embank.dev/table": "other"},
-                "annotations": {"embank.dev/fingerprint": "fixed"},
-            },
+            "priorityClassName": "high",
+            "runtimeClassName": "nvidia",
+            "imagePullSecrets": [{"name": "registry"}],
+            "terminationGracePeriodSeconds": 7,
         });
-        let pod = pod(json!({"dimension": 8, "pod": settings}));
-        for field in ["nodeSelector", "tolerations", "affinity", "serviceAccountName"] {
-            assert_eq!(pod["spec"][field], settings[field]);
+        let built = pod(json!({"dimension": 8, "pod": passed_on})).unwrap();
+        for (field, value) in passed_on.as_object().unwrap() {
+            assert_eq!(built["spec"][field], *value);
         }
-        assert_eq!(pod["metadata"]["labels"]["team"], "ads");
-        assert_eq!(pod["metadata"]["labels"]["embank.dev/table"], "movies");
-        assert_eq!(pod["metadata"]["annotations"]["embank.dev/fingerprint"], "print");
+        let metadata = json!({"labels": {"team": "ads", "embank.dev/table": "other"}});
+        let built = pod(json!({"dimension": 8, "pod": {"metadata": metadata}})).unwrap();
+        assert_eq!(built["metadata"]["labels"]["team"], "ads");
+        assert_eq!(built["metadata"]["labels"]["embank.dev/table"], "movies");
+        assert!(pod(json!({"dimension": 8, "pod": {"env": [{"name": "EMBANK_TOKEN"}]}})).is_err());
     }
 
     #[test]

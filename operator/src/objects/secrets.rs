@@ -1,18 +1,20 @@
-//! `<table>-tls` holds the private keys. `<table>-auth` holds what clients need, and no key.
+//! `<table>-auth` holds what clients need, `<table>-tls` the private keys, and `<table>-peers` the token
+//! that the shards and the operator use. So the clients' tokens can change without parting the shards.
 
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 
-use crate::credentials::Certificates;
+use crate::certificates::Certificates;
 use crate::table::Table;
 
 pub const CA_CERTIFICATE: &str = "ca.crt";
+pub const CA_KEY: &str = "ca.key";
 pub const SERVER_CERTIFICATE: &str = "tls.crt";
 pub const SERVER_KEY: &str = "tls.key";
-const CA_KEY: &str = "ca.key";
-pub const ADMIN_TOKEN: &str = "adminToken";
-pub const WRITE_TOKEN: &str = "writeToken";
+pub const TLS_FILES: [&str; 3] = [CA_CERTIFICATE, SERVER_CERTIFICATE, SERVER_KEY];
 pub const READ_TOKEN: &str = "readToken";
+pub const TOKENS: [&str; 3] = ["adminToken", "writeToken", READ_TOKEN];
+pub const PEER_TOKEN: &str = "token";
 
 pub fn tls(table: &Table, certificates: Certificates) -> Secret {
     let entries = [
@@ -24,17 +26,36 @@ pub fn tls(table: &Table, certificates: Certificates) -> Secret {
     Secret { type_: Some("kubernetes.io/tls".into()), ..secret(table, table.tls_secret_name(), entries) }
 }
 
-/// Keeps every token that `existing` has.
-pub fn auth(table: &Table, ca: &str, existing: Option<&Secret>, new_token: impl Fn() -> String) -> Secret {
-    let tokens = [ADMIN_TOKEN, WRITE_TOKEN, READ_TOKEN].map(|key| {
-        (key, existing.and_then(|secret| text(secret, key)).map_or_else(&new_token, String::from))
-    });
-    secret(table, table.auth_secret_name(), tokens.into_iter().chain([(CA_CERTIFICATE, ca.into())]))
+pub fn certificates(tls: &Secret) -> Certificates {
+    Certificates {
+        ca_certificate: text(tls, CA_CERTIFICATE).into(),
+        ca_key: text(tls, CA_KEY).into(),
+        server_certificate: text(tls, SERVER_CERTIFICATE).into(),
+        server_key: text(tls, SERVER_KEY).into(),
+    }
 }
 
-/// An entry, unless it is absent, empty or not text.
-pub fn text<'a>(secret: &'a Secret, key: &str) -> Option<&'a str> {
-    str::from_utf8(&secret.data.as_ref()?.get(key)?.0).ok().filter(|text| !text.is_empty())
+pub fn auth(table: &Table, ca: &str, existing: Option<&Secret>) -> Secret {
+    let keys = TOKENS.into_iter().filter(|_| table.spec.access.tokens_secret.is_none());
+    let tokens = keys.map(|key| token(key, existing));
+    secret(table, table.auth_secret_name(), tokens.chain([(CA_CERTIFICATE, ca.into())]))
+}
+
+pub fn peers(table: &Table, existing: Option<&Secret>) -> Secret {
+    secret(table, table.peers_secret_name(), [token(PEER_TOKEN, existing)])
+}
+
+fn token(key: &'static str, existing: Option<&Secret>) -> (&'static str, String) {
+    match existing.map_or("", |secret| text(secret, key)) {
+        "" => (key, rand::random::<[u8; 32]>().map(|byte| format!("{byte:02x}")).concat()),
+        kept => (key, kept.into()),
+    }
+}
+
+/// Empty for an entry that is absent or not text.
+pub fn text<'a>(secret: &'a Secret, key: &str) -> &'a str {
+    let bytes = secret.data.as_ref().and_then(|data| data.get(key));
+    bytes.and_then(|bytes| str::from_utf8(&bytes.0).ok()).unwrap_or_default()
 }
 
 fn secret(table: &Table, name: String, entries: impl IntoIterator<Item = (&'static str, String)>) -> Secret {
@@ -49,21 +70,19 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::credentials::new_token;
     use crate::table::tests::table;
 
     #[test]
     fn tokens_are_distinct_and_made_only_when_missing() {
         let table = table(json!({"dimension": 8}));
-        let mut first = auth(&table, "ca", None, new_token);
-        let tokens = [ADMIN_TOKEN, WRITE_TOKEN, READ_TOKEN].map(|key| text(&first, key).unwrap());
-        assert_eq!(BTreeSet::from(tokens).len(), 3);
-        assert_eq!(auth(&table, "ca", Some(&first), new_token), first);
+        let mut first = auth(&table, "ca", None);
+        assert_eq!(BTreeSet::from(TOKENS.map(|key| text(&first, key))).len(), 3);
+        assert_eq!(auth(&table, "ca", Some(&first)), first);
 
         first.data.as_mut().unwrap().insert(READ_TOKEN.into(), ByteString::default());
-        let second = auth(&table, "new ca", Some(&first), || "new token".into());
-        assert_eq!(text(&second, ADMIN_TOKEN), text(&first, ADMIN_TOKEN));
-        assert_eq!(text(&second, READ_TOKEN), Some("new token"));
-        assert_eq!(text(&second, CA_CERTIFICATE), Some("new ca"));
+        let second = auth(&table, "new ca", Some(&first));
+        assert_eq!(text(&second, "adminToken"), text(&first, "adminToken"));
+        assert_eq!(text(&second, READ_TOKEN).len(), 64);
+        assert_eq!(text(&second, CA_CERTIFICATE), "new ca");
     }
 }

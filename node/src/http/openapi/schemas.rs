@@ -120,6 +120,17 @@ fn tables() -> Value {
             "rows": count,
             "device": device,
             "caches": named("Caches"),
+            "store": named("Store"),
+            "paths": {"type": "object", "additionalProperties": text("How that part does its IO.")},
+        })),
+        "Store": record(json!({
+            "reads": count,
+            "queuedRows": count,
+            "stalls": count,
+            "stallSeconds": {"type": "number"},
+            "journalBytes": count,
+            "volumeBytes": count,
+            "volumeFreeBytes": count,
         })),
         "Caches": {"type": "object", "description": "By tier.", "additionalProperties": named("Cache")},
         "Cache": record(json!({
@@ -129,6 +140,8 @@ fn tables() -> Value {
             "rows": count,
             "bytes": count,
             "capacityRows": count,
+            "dirtyRows": count,
+            "errors": count,
         })),
     })
 }

@@ -5,6 +5,8 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::CheckpointSummary;
+
 /// A spec that hasn't been parsed yet. One that failed to parse inside the watch would stop the
 /// watch, and with it every other table.
 #[derive(Clone, Debug, CustomResource, Serialize, Deserialize, JsonSchema)]
@@ -14,7 +16,8 @@ use serde::{Deserialize, Serialize};
     kind = "EmbeddingTable",
     namespaced,
     shortname = "etable",
-    status = "Status",
+    category = "embank",
+    status = "TableStatus",
     doc = "An embedding table, run as one pod per shard.",
     // Removing the CRD would delete every table.
     annotation("helm.sh/resource-policy", "keep")
@@ -26,40 +29,28 @@ pub struct UncheckedSpec(pub serde_json::Value);
 /// The table as the operator last saw it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Status {
+pub struct TableStatus {
     /// The generation of the spec that this status describes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// `Ready` is true when every shard serves the current spec.
+    /// `Ready`, `Progressing`, `Degraded` and `Checkpointed`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
     /// Whether the table has ever been ready. From then on, a shard with an empty volume has lost its
-    /// data, and doesn't start.
+    /// data, and never starts empty.
     #[serde(default)]
     pub created: bool,
     /// The newest complete checkpoint.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub last_checkpoint: Option<LastCheckpoint>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct LastCheckpoint {
-    /// What `restoreFrom.checkpoint` takes.
-    pub id: String,
-    /// When it was asked for.
-    pub created_at: Time,
-    /// The name that it was given.
+    pub last_checkpoint: Option<CheckpointSummary>,
+    /// How many shards' pods are ready.
+    #[serde(default)]
+    pub ready_shards: u32,
+    /// The size that the largest volume has been granted. `storage.size` can't go below it.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub name: Option<String>,
-    /// The trainer's step.
+    pub volume_size: Option<String>,
+    /// When the operator began the final checkpoint. Its deadline counts from here.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub step: Option<i64>,
-    /// How many rows it holds.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub rows: Option<i64>,
-    /// Its manifest in the bucket.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub url: Option<String>,
+    pub deletion_started_at: Option<Time>,
 }

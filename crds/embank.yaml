@@ -8,6 +8,8 @@ metadata:
 spec:
   group: embank.dev
   names:
+    categories:
+    - embank
     kind: EmbeddingTable
     plural: embeddingtables
     shortNames:
@@ -22,11 +24,17 @@ spec:
     - jsonPath: .spec.shards
       name: Shards
       type: integer
+    - jsonPath: .status.readyShards
+      name: Up
+      type: integer
     - jsonPath: .status.conditions[?(@.type=="Ready")].status
       name: Ready
       type: string
     - jsonPath: .status.conditions[?(@.type=="Ready")].reason
       name: Reason
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Degraded")].status
+      name: Degraded
       type: string
     - jsonPath: .status.lastCheckpoint.createdAt
       name: Last checkpoint
@@ -46,26 +54,152 @@ spec:
           spec:
             description: The table as it should be.
             properties:
+              access:
+                default:
+                  networkPolicy: true
+                description: Tokens, certificates and who can connect. Kubernetes only.
+                properties:
+                  from:
+                    description: Who can connect, besides the shards and the operator. Defaults to the table's namespace.
+                    items:
+                      description: NetworkPolicyPeer describes a peer to allow traffic to/from. Only certain combinations of fields are allowed
+                      properties:
+                        ipBlock:
+                          description: ipBlock defines policy on a particular IPBlock. If this field is set then neither of the other fields can be.
+                          properties:
+                            cidr:
+                              description: cidr is a string representing the IPBlock Valid examples are "192.168.1.0/24" or "2001:db8::/64"
+                              type: string
+                            except:
+                              description: except is a slice of CIDRs that should not be included within an IPBlock Valid examples are "192.168.1.0/24" or "2001:db8::/64" Except values will be rejected if they are outside the cidr range
+                              items:
+                                type: string
+                              type: array
+                          required:
+                          - cidr
+                          type: object
+                        namespaceSelector:
+                          description: |-
+                            namespaceSelector selects namespaces using cluster-scoped labels. This field follows standard label selector semantics; if present but empty, it selects all namespaces.
+
+                            If podSelector is also set, then the NetworkPolicyPeer as a whole selects the pods matching podSelector in the namespaces selected by namespaceSelector. Otherwise it selects all pods in the namespaces selected by namespaceSelector.
+                          properties:
+                            matchExpressions:
+                              description: matchExpressions is a list of label selector requirements. The requirements are ANDed.
+                              items:
+                                description: A label selector requirement is a selector that contains values, a key, and an operator that relates the key and values.
+                                properties:
+                                  key:
+                                    description: key is the label key that the selector applies to.
+                                    type: string
+                                  operator:
+                                    description: operator represents a key's relationship to a set of values. Valid operators are In, NotIn, Exists and DoesNotExist.
+                                    type: string
+                                  values:
+                                    description: values is an array of string values. If the operator is In or NotIn, the values array must be non-empty. If the operator is Exists or DoesNotExist, the values array must be empty. This array is replaced during a strategic merge patch.
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                            matchLabels:
+                              additionalProperties:
+                                type: string
+                              description: matchLabels is a map of {key,value} pairs. A single {key,value} in the matchLabels map is equivalent to an element of matchExpressions, whose key field is "key", the operator is "In", and the values array contains only "value". The requirements are ANDed.
+                              type: object
+                          type: object
+                        podSelector:
+                          description: |-
+                            podSelector is a label selector which selects pods. This field follows standard label selector semantics; if present but empty, it selects all pods.
+
+                            If namespaceSelector is also set, then the NetworkPolicyPeer as a whole selects the pods matching podSelector in the Namespaces selected by NamespaceSelector. Otherwise it selects the pods matching podSelector in the policy's own namespace.
+                          properties:
+                            matchExpressions:
+                              description: matchExpressions is a list of label selector requirements. The requirements are ANDed.
+                              items:
+                                description: A label selector requirement is a selector that contains values, a key, and an operator that relates the key and values.
+                                properties:
+                                  key:
+                                    description: key is the label key that the selector applies to.
+                                    type: string
+                                  operator:
+                                    description: operator represents a key's relationship to a set of values. Valid operators are In, NotIn, Exists and DoesNotExist.
+                                    type: string
+                                  values:
+                                    description: values is an array of string values. If the operator is In or NotIn, the values array must be non-empty. If the operator is Exists or DoesNotExist, the values array must be empty. This array is replaced during a strategic merge patch.
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                            matchLabels:
+                              additionalProperties:
+                                type: string
+                              description: matchLabels is a map of {key,value} pairs. A single {key,value} in the matchLabels map is equivalent to an element of matchExpressions, whose key field is "key", the operator is "In", and the values array contains only "value". The requirements are ANDed.
+                              type: object
+                          type: object
+                      type: object
+                    nullable: true
+                    type: array
+                  networkPolicy:
+                    default: true
+                    description: Whether a NetworkPolicy limits who can connect.
+                    type: boolean
+                  tlsSecret:
+                    description: |-
+                      A Secret of your own with `tls.crt`, `tls.key` and `ca.crt`. By default the operator issues and
+                      renews a certificate.
+                    maxLength: 253
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: this must be the name of a Secret in the table's namespace
+                      rule: self.matches('^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$')
+                  tokensSecret:
+                    description: |-
+                      A Secret of your own with `adminToken`, `writeToken` and `readToken`. By default the operator
+                      makes them.
+                    maxLength: 253
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: this must be the name of a Secret in the table's namespace
+                      rule: self.matches('^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$')
+                type: object
               caches:
                 default:
                   memory:
                     policy: frequency
+                  store:
+                    directIo: false
                 description: The caches of each shard.
                 properties:
                   gpu:
                     description: A cache in GPU memory, in front of the others. It exists only when named.
                     nullable: true
                     properties:
+                      directStorage:
+                        description: |-
+                          Whether cuFile moves rows between the SSD file and the GPU: `off` (the default), `auto` or
+                          `required`.
+                        x-kubernetes-preserve-unknown-fields: true
                       optional:
                         default: false
                         description: Start without this cache when no GPU works, instead of failing.
                         type: boolean
                       policy:
                         default: frequency
-                        description: Which rows stay when the cache is full.
+                        description: 'Which rows stay: `frequency` (the default), `lru`, or `full` for the whole shard.'
                         enum:
                         - frequency
                         - lru
+                        - full
                         type: string
                       rows:
                         description: How many rows to hold, instead of a size.
@@ -73,12 +207,22 @@ spec:
                         minimum: 0.0
                         nullable: true
                         type: integer
+                        x-kubernetes-validations:
+                        - message: a cache must hold at least one row
+                          rule: self > 0
                       size:
                         description: Bytes for the rows, their index and scratch space. Defaults to 1Gi.
+                        maxLength: 32
                         nullable: true
                         pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$
                         x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: a size must be above 0 and at most 8Pi, such as 512Mi or 200G
+                          rule: quantity(string(self)).isGreaterThan(quantity('0')) && !quantity(string(self)).isGreaterThan(quantity('8Pi'))
                     type: object
+                    x-kubernetes-validations:
+                    - message: set size or rows, not both
+                      rule: '!(has(self.size) && has(self.rows))'
                   memory:
                     default:
                       policy: frequency
@@ -86,10 +230,11 @@ spec:
                     properties:
                       policy:
                         default: frequency
-                        description: Which rows stay when the cache is full.
+                        description: 'Which rows stay: `frequency` (the default), `lru`, or `full` for the whole shard.'
                         enum:
                         - frequency
                         - lru
+                        - full
                         type: string
                       rows:
                         description: How many rows to hold, instead of a size.
@@ -97,25 +242,114 @@ spec:
                         minimum: 0.0
                         nullable: true
                         type: integer
+                        x-kubernetes-validations:
+                        - message: a cache must hold at least one row
+                          rule: self > 0
                       size:
                         description: Bytes for the rows and their index. Defaults to 1Gi.
+                        maxLength: 32
                         nullable: true
                         pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$
                         x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: a size must be above 0 and at most 8Pi, such as 512Mi or 200G
+                          rule: quantity(string(self)).isGreaterThan(quantity('0')) && !quantity(string(self)).isGreaterThan(quantity('8Pi'))
+                    type: object
+                    x-kubernetes-validations:
+                    - message: set size or rows, not both
+                      rule: '!(has(self.size) && has(self.rows))'
+                  ssd:
+                    description: A cache in one file on a fast disk, behind the others. It exists only when named.
+                    nullable: true
+                    properties:
+                      directory:
+                        description: The folder for the file, instead of the data folder. Standalone only.
+                        nullable: true
+                        type: string
+                      policy:
+                        default: frequency
+                        description: 'Which rows stay: `frequency` (the default), `lru`, or `full` for the whole shard.'
+                        enum:
+                        - frequency
+                        - lru
+                        - full
+                        type: string
+                      readOnly:
+                        default: false
+                        description: |-
+                          Serve from a preserved file and never write it, so that several processes can share it.
+                          Standalone only.
+                        type: boolean
+                      rows:
+                        description: How many rows to hold, instead of a size.
+                        format: uint32
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                        x-kubernetes-validations:
+                        - message: a cache must hold at least one row
+                          rule: self > 0
+                      size:
+                        description: The most bytes that the file has. Defaults to 1Gi.
+                        maxLength: 32
+                        nullable: true
+                        pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: a size must be above 0 and at most 8Pi, such as 512Mi or 200G
+                          rule: quantity(string(self)).isGreaterThan(quantity('0')) && !quantity(string(self)).isGreaterThan(quantity('8Pi'))
+                      storageClassName:
+                        description: Puts the file on a volume of its own, of this class. Kubernetes only.
+                        nullable: true
+                        type: string
+                    type: object
+                    x-kubernetes-validations:
+                    - message: set size or rows, not both
+                      rule: '!(has(self.size) && has(self.rows))'
+                  store:
+                    default:
+                      directIo: false
+                    description: How RocksDB is read when every cache misses.
+                    properties:
+                      directIo:
+                        default: false
+                        description: Keep RocksDB's files out of the kernel's page cache.
+                        type: boolean
+                      size:
+                        description: |-
+                          RAM for RocksDB's indexes and filters, which take some 2.5 bytes for each row of the shard.
+                          Defaults to a sixteenth of the memory cache, and at least 16Mi.
+                        maxLength: 32
+                        nullable: true
+                        pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: a size must be above 0 and at most 8Pi, such as 512Mi or 200G
+                          rule: quantity(string(self)).isGreaterThan(quantity('0')) && !quantity(string(self)).isGreaterThan(quantity('8Pi'))
                     type: object
                 type: object
               checkpoints:
                 default:
+                  deadlineSeconds: 3600
                   keep: 10
                   keepLocal: 2
                 description: When checkpoints are taken, where they go and how many stay.
                 properties:
+                  deadlineSeconds:
+                    default: 3600
+                    description: A checkpoint that isn't complete after this long has failed. Its upload still goes on.
+                    format: uint32
+                    minimum: 1.0
+                    type: integer
                   keep:
                     default: 10
                     description: How many complete, unnamed checkpoints stay. Named ones stay until they are deleted.
                     format: uint32
                     minimum: 0.0
                     type: integer
+                    x-kubernetes-validations:
+                    - message: keep must be at least 1
+                      rule: self > 0
                   keepLocal:
                     default: 2
                     description: |-
@@ -140,36 +374,62 @@ spec:
                         description: |-
                           A Secret that holds the cloud's usual variables, such as `AWS_ACCESS_KEY_ID`. Standalone
                           runs take those from the environment.
+                        maxLength: 253
                         nullable: true
                         type: string
+                        x-kubernetes-validations:
+                        - message: this must be the name of a Secret in the table's namespace
+                          rule: self.matches('^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$')
                       endpoint:
                         description: The address of a compatible service, such as MinIO.
+                        maxLength: 2048
                         nullable: true
                         type: string
+                        x-kubernetes-validations:
+                        - message: keys belong in credentialsSecret, not in a URL
+                          rule: '!self.matches(''^[^/]*//[^/]*@'')'
                       region:
                         description: The region of an S3 bucket.
                         nullable: true
                         type: string
                       url:
                         description: '`s3://bucket/prefix`, `gs://bucket/prefix`, `az://container/prefix` or `file:///folder`.'
+                        maxLength: 2048
                         type: string
+                        x-kubernetes-validations:
+                        - message: pods share no folder, so url must be s3://, gs:// or az:// and a bucket
+                          rule: self.matches('^(s3|gs|az)://.')
+                        - message: keys belong in credentialsSecret, not in a URL
+                          rule: '!self.matches(''^[^/]*//[^/]*@'')'
                     required:
                     - url
                     type: object
                     x-kubernetes-validations:
-                    - message: pods share no folder, so url must be s3://, gs:// or az://
-                      rule: '!self.url.startsWith(''file://'')'
                     - message: 'set either credentialsSecret or ambientCredentials: true'
-                      rule: self.url.startsWith('file://') || has(self.credentialsSecret) != self.ambientCredentials
+                      rule: has(self.credentialsSecret) != self.ambientCredentials
+                    - message: 'the endpoint has no TLS; set allowHttp: true to use it'
+                      rule: self.allowHttp || !has(self.endpoint) || !self.endpoint.startsWith('http://')
                   schedule:
                     description: 'When to take one: five fields, as in a CronJob.'
+                    maxLength: 256
                     nullable: true
                     type: string
+                    x-kubernetes-validations:
+                    - message: 'a schedule has five fields, as in ''0 3 * * *'': minute, hour, day, month and weekday'
+                      rule: self.trim().matches('^(@[a-z]+|([*?]|([0-5]?[0-9])(-([0-5]?[0-9]))?)(/[0-9]+)?(,([*?]|([0-5]?[0-9])(-([0-5]?[0-9]))?)(/[0-9]+)?)* +([*?]|([01]?[0-9]|2[0-3])(-([01]?[0-9]|2[0-3]))?)(/[0-9]+)?(,([*?]|([01]?[0-9]|2[0-3])(-([01]?[0-9]|2[0-3]))?)(/[0-9]+)?)* +([*?]|(0?[1-9]|[12][0-9]|3[01])(-(0?[1-9]|[12][0-9]|3[01]))?)(/[0-9]+)?(,([*?]|(0?[1-9]|[12][0-9]|3[01])(-(0?[1-9]|[12][0-9]|3[01]))?)(/[0-9]+)?)* +([*?]|(0?[1-9]|1[0-2]|[a-zA-Z]{3})(-(0?[1-9]|1[0-2]|[a-zA-Z]{3}))?)(/[0-9]+)?(,([*?]|(0?[1-9]|1[0-2]|[a-zA-Z]{3})(-(0?[1-9]|1[0-2]|[a-zA-Z]{3}))?)(/[0-9]+)?)* +([*?]|([0-7]|[a-zA-Z]{3})(-([0-7]|[a-zA-Z]{3}))?)(/[0-9]+)?(,([*?]|([0-7]|[a-zA-Z]{3})(-([0-7]|[a-zA-Z]{3}))?)(/[0-9]+)?)*)$')
                   timeZone:
                     description: The IANA time zone of the schedule. Defaults to UTC.
                     nullable: true
                     type: string
+                  uploadRate:
+                    description: The most bytes a second that each node uploads. No limit by default.
+                    nullable: true
+                    pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$
+                    x-kubernetes-int-or-string: true
                 type: object
+                x-kubernetes-validations:
+                - message: keepLocal can be 0 only with an objectStore
+                  rule: self.keepLocal > 0 || has(self.objectStore)
               deletionPolicy:
                 default: Retain
                 description: What deleting the table does to its volumes. The bucket is never touched. Kubernetes only.
@@ -188,9 +448,11 @@ spec:
                   rule: self == oldSelf
               dtype:
                 default: float32
-                description: How the numbers are stored. Can't change.
+                description: 'How the weights are stored: `float32`, `float16` or `bfloat16`. Can''t change.'
                 enum:
                 - float32
+                - float16
+                - bfloat16
                 type: string
                 x-kubernetes-validations:
                 - message: dtype can't change
@@ -202,6 +464,20 @@ spec:
                 - journal
                 - checkpoint
                 type: string
+              finalCheckpoint:
+                default:
+                  deadlineSeconds: 1800
+                description: The checkpoint that deleting a table with a bucket takes. Kubernetes only.
+                properties:
+                  deadlineSeconds:
+                    default: 1800
+                    description: |-
+                      How long a deletion waits for it. After that the table goes, and its volumes stay whatever
+                      `deletionPolicy` says.
+                    format: uint32
+                    minimum: 1.0
+                    type: integer
+                type: object
               initializer:
                 default:
                   seed: 0
@@ -218,16 +494,30 @@ spec:
                     format: double
                     nullable: true
                     type: number
+                  mean:
+                    description: The mean of `normal` and `truncatedNormal`. Defaults to 0.
+                    format: double
+                    nullable: true
+                    type: number
                   seed:
                     default: 0
                     description: Tables with different seeds have unrelated initial rows.
                     format: int64
                     type: integer
+                  std:
+                    description: Their standard deviation, before any truncation. Defaults to 0.05.
+                    format: double
+                    nullable: true
+                    type: number
                   type:
                     default: uniform
-                    description: '`uniform` (the default) or `constant`.'
+                    description: |-
+                      `uniform` (the default), `normal`, `truncatedNormal` (within two `std` of the mean) or
+                      `constant`.
                     enum:
                     - uniform
+                    - normal
+                    - truncatedNormal
                     - constant
                     type: string
                   value:
@@ -241,15 +531,42 @@ spec:
                   rule: self == oldSelf
               optimizer:
                 default:
-                  eps: 1e-10
                   learningRate: 0.01
                   type: sgd
+                  weightDecay: 0.0
                 description: How `update` turns gradients into new rows.
                 properties:
-                  eps:
-                    default: 1e-10
-                    description: Added to the root of Adagrad's running sum before dividing by it.
+                  beta:
+                    description: FTRL's damping of the first steps. Defaults to 1.
                     format: double
+                    nullable: true
+                    type: number
+                  beta1:
+                    description: How much of Adam's mean gradient a step keeps. Defaults to 0.9.
+                    format: double
+                    nullable: true
+                    type: number
+                  beta2:
+                    description: How much of Adam's mean squared gradient a step keeps. Defaults to 0.999.
+                    format: double
+                    nullable: true
+                    type: number
+                  eps:
+                    description: |-
+                      Added to the root of the squared gradients before dividing by it. Defaults to 1e-10, and to
+                      1e-8 for Adam.
+                    format: double
+                    nullable: true
+                    type: number
+                  l1:
+                    description: FTRL's L1 strength. Defaults to 0.
+                    format: double
+                    nullable: true
+                    type: number
+                  l2:
+                    description: FTRL's L2 strength. Defaults to 0.
+                    format: double
+                    nullable: true
                     type: number
                   learningRate:
                     default: 0.01
@@ -258,15 +575,22 @@ spec:
                     type: number
                   type:
                     default: sgd
-                    description: '`sgd` (the default), `adagrad` or `rowwiseAdagrad`. Can''t change.'
+                    description: '`sgd` (the default), `adagrad`, `rowwiseAdagrad`, `adam` or `ftrl`. Can''t change.'
                     enum:
                     - sgd
                     - adagrad
                     - rowwiseAdagrad
+                    - adam
+                    - ftrl
                     type: string
                     x-kubernetes-validations:
                     - message: optimizer.type can't change
                       rule: self == oldSelf
+                  weightDecay:
+                    default: 0.0
+                    description: This much of each weight is added to its gradient, in the rows that an update names.
+                    format: double
+                    type: number
                 type: object
               pod:
                 default: {}
@@ -774,6 +1098,104 @@ spec:
                             type: array
                         type: object
                     type: object
+                  env:
+                    description: More variables for the node's container, such as `EMBANK_LOG`.
+                    items:
+                      description: EnvVar represents an environment variable present in a Container.
+                      properties:
+                        name:
+                          description: Name of the environment variable. Must be a C_IDENTIFIER.
+                          type: string
+                        value:
+                          description: 'Variable references $(VAR_NAME) are expanded using the previously defined environment variables in the container and any service environment variables. If a variable cannot be resolved, the reference in the input string will be unchanged. Double $$ are reduced to a single $, which allows for escaping the $(VAR_NAME) syntax: i.e. "$$(VAR_NAME)" will produce the string literal "$(VAR_NAME)". Escaped references will never be expanded, regardless of whether the variable exists or not. Defaults to "".'
+                          type: string
+                        valueFrom:
+                          description: Source for the environment variable's value. Cannot be used if value is not empty.
+                          properties:
+                            configMapKeyRef:
+                              description: Selects a key of a ConfigMap.
+                              properties:
+                                key:
+                                  description: The key to select.
+                                  type: string
+                                name:
+                                  description: 'Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names'
+                                  type: string
+                                optional:
+                                  description: Specify whether the ConfigMap or its key must be defined
+                                  type: boolean
+                              required:
+                              - key
+                              - name
+                              type: object
+                            fieldRef:
+                              description: 'Selects a field of the pod: supports metadata.name, metadata.namespace, `metadata.labels[''<KEY>'']`, `metadata.annotations[''<KEY>'']`, spec.nodeName, spec.serviceAccountName, status.hostIP, status.podIP, status.podIPs.'
+                              properties:
+                                apiVersion:
+                                  description: Version of the schema the FieldPath is written in terms of, defaults to "v1".
+                                  type: string
+                                fieldPath:
+                                  description: Path of the field to select in the specified API version.
+                                  type: string
+                              required:
+                              - fieldPath
+                              type: object
+                            resourceFieldRef:
+                              description: 'Selects a resource of the container: only resources limits and requests (limits.cpu, limits.memory, limits.ephemeral-storage, requests.cpu, requests.memory and requests.ephemeral-storage) are currently supported.'
+                              properties:
+                                containerName:
+                                  description: 'Container name: required for volumes, optional for env vars'
+                                  type: string
+                                divisor:
+                                  description: Specifies the output format of the exposed resources, defaults to "1"
+                                  nullable: true
+                                  x-kubernetes-int-or-string: true
+                                resource:
+                                  description: 'Required: resource to select'
+                                  type: string
+                              required:
+                              - resource
+                              type: object
+                            secretKeyRef:
+                              description: Selects a key of a secret in the pod's namespace
+                              properties:
+                                key:
+                                  description: The key of the secret to select from.  Must be a valid secret key.
+                                  type: string
+                                name:
+                                  description: 'Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names'
+                                  type: string
+                                optional:
+                                  description: Specify whether the Secret or its key must be defined
+                                  type: boolean
+                              required:
+                              - key
+                              - name
+                              type: object
+                          type: object
+                      required:
+                      - name
+                      type: object
+                    nullable: true
+                    type: array
+                  image:
+                    description: Runs this image instead of the operator's, to hold a table back or to try a version on it.
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  imagePullSecrets:
+                    description: Secrets for pulling the image.
+                    items:
+                      description: LocalObjectReference contains enough information to let you locate the referenced object inside the same namespace.
+                      properties:
+                        name:
+                          description: 'Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names'
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    nullable: true
+                    type: array
                   metadata:
                     description: Labels and annotations to add to the pods.
                     nullable: true
@@ -782,11 +1204,13 @@ spec:
                         additionalProperties:
                           type: string
                         default: {}
+                        description: Changing one rolls the pods.
                         type: object
                       labels:
                         additionalProperties:
                           type: string
                         default: {}
+                        description: The operator's own labels can't be replaced.
                         type: object
                     type: object
                   nodeSelector:
@@ -795,6 +1219,10 @@ spec:
                     description: Labels that a machine must have to run a shard.
                     nullable: true
                     type: object
+                  priorityClassName:
+                    description: The pods' priority class.
+                    nullable: true
+                    type: string
                   resources:
                     description: Requests and limits of the node's container.
                     nullable: true
@@ -832,10 +1260,36 @@ spec:
                         description: 'Requests describes the minimum amount of compute resources required. If Requests is omitted for a container, it defaults to Limits if that is explicitly specified, otherwise to an implementation-defined value. Requests cannot exceed Limits. More info: https://kubernetes.io/docs/concepts/configuration/manage-resources-containers/'
                         type: object
                     type: object
-                  serviceAccountName:
-                    description: The service account that the pods run as.
+                  runtimeClassName:
+                    description: The pods' runtime class, such as `nvidia`.
                     nullable: true
                     type: string
+                  seccompProfile:
+                    description: Replaces `RuntimeDefault`, which may not allow io_uring.
+                    nullable: true
+                    properties:
+                      localhostProfile:
+                        description: localhostProfile indicates a profile defined in a file on the node should be used. The profile must be preconfigured on the node to work. Must be a descending path, relative to the kubelet's configured seccomp profile location. Must be set if type is "Localhost". Must NOT be set for any other type.
+                        type: string
+                      type:
+                        description: |-
+                          type indicates which kind of seccomp profile will be applied. Valid options are:
+
+                          Localhost - a profile defined in a file on the node should be used. RuntimeDefault - the container runtime default profile should be used. Unconfined - no profile should be applied.
+                        type: string
+                    required:
+                    - type
+                    type: object
+                  serviceAccountName:
+                    description: The service account that the pods run as, for workload identity. They never get its API token.
+                    nullable: true
+                    type: string
+                  terminationGracePeriodSeconds:
+                    description: Replaces the time to stop that follows from the caches.
+                    format: uint32
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
                   tolerations:
                     description: Taints that the pods tolerate.
                     items:
@@ -860,6 +1314,89 @@ spec:
                       type: object
                     nullable: true
                     type: array
+                  topologySpreadConstraints:
+                    description: Replaces the default, which prefers a different machine for each shard.
+                    items:
+                      description: TopologySpreadConstraint specifies how to spread matching pods among the given topology.
+                      properties:
+                        labelSelector:
+                          description: LabelSelector is used to find matching pods. Pods that match this label selector are counted to determine the number of pods in their corresponding topology domain.
+                          properties:
+                            matchExpressions:
+                              description: matchExpressions is a list of label selector requirements. The requirements are ANDed.
+                              items:
+                                description: A label selector requirement is a selector that contains values, a key, and an operator that relates the key and values.
+                                properties:
+                                  key:
+                                    description: key is the label key that the selector applies to.
+                                    type: string
+                                  operator:
+                                    description: operator represents a key's relationship to a set of values. Valid operators are In, NotIn, Exists and DoesNotExist.
+                                    type: string
+                                  values:
+                                    description: values is an array of string values. If the operator is In or NotIn, the values array must be non-empty. If the operator is Exists or DoesNotExist, the values array must be empty. This array is replaced during a strategic merge patch.
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                            matchLabels:
+                              additionalProperties:
+                                type: string
+                              description: matchLabels is a map of {key,value} pairs. A single {key,value} in the matchLabels map is equivalent to an element of matchExpressions, whose key field is "key", the operator is "In", and the values array contains only "value". The requirements are ANDed.
+                              type: object
+                          type: object
+                        matchLabelKeys:
+                          description: |-
+                            MatchLabelKeys is a set of pod label keys to select the pods over which spreading will be calculated. The keys are used to lookup values from the incoming pod labels, those key-value labels are ANDed with labelSelector to select the group of existing pods over which spreading will be calculated for the incoming pod. The same key is forbidden to exist in both MatchLabelKeys and LabelSelector. MatchLabelKeys cannot be set when LabelSelector isn't set. Keys that don't exist in the incoming pod labels will be ignored. A null or empty list means only match against labelSelector.
+
+                            This is a beta field and requires the MatchLabelKeysInPodTopologySpread feature gate to be enabled (enabled by default).
+                          items:
+                            type: string
+                          type: array
+                        maxSkew:
+                          description: 'MaxSkew describes the degree to which pods may be unevenly distributed. When `whenUnsatisfiable=DoNotSchedule`, it is the maximum permitted difference between the number of matching pods in the target topology and the global minimum. The global minimum is the minimum number of matching pods in an eligible domain or zero if the number of eligible domains is less than MinDomains. For example, in a 3-zone cluster, MaxSkew is set to 1, and pods with the same labelSelector spread as 2/2/1: In this case, the global minimum is 1. | zone1 | zone2 | zone3 | |  P P  |  P P  |   P   | - if MaxSkew is 1, incoming pod can only be scheduled to zone3 to become 2/2/2; scheduling it onto zone1(zone2) would make the ActualSkew(3-1) on zone1(zone2) violate MaxSkew(1). - if MaxSkew is 2, incoming pod can be scheduled onto any zone. When `whenUnsatisfiable=ScheduleAnyway`, it is used to give higher precedence to topologies that satisfy it. It''s a required field. Default value is 1 and 0 is not allowed.'
+                          format: int32
+                          type: integer
+                        minDomains:
+                          description: |-
+                            MinDomains indicates a minimum number of eligible domains. When the number of eligible domains with matching topology keys is less than minDomains, Pod Topology Spread treats "global minimum" as 0, and then the calculation of Skew is performed. And when the number of eligible domains with matching topology keys equals or greater than minDomains, this value has no effect on scheduling. As a result, when the number of eligible domains is less than minDomains, scheduler won't schedule more than maxSkew Pods to those domains. If value is nil, the constraint behaves as if MinDomains is equal to 1. Valid values are integers greater than 0. When value is not nil, WhenUnsatisfiable must be DoNotSchedule.
+
+                            For example, in a 3-zone cluster, MaxSkew is set to 2, MinDomains is set to 5 and pods with the same labelSelector spread as 2/2/2: | zone1 | zone2 | zone3 | |  P P  |  P P  |  P P  | The number of domains is less than 5(MinDomains), so "global minimum" is treated as 0. In this situation, new pod with the same labelSelector cannot be scheduled, because computed skew will be 3(3 - 0) if new Pod is scheduled to any of the three zones, it will violate MaxSkew.
+                          format: int32
+                          type: integer
+                        nodeAffinityPolicy:
+                          description: |-
+                            NodeAffinityPolicy indicates how we will treat Pod's nodeAffinity/nodeSelector when calculating pod topology spread skew. Options are: - Honor: only nodes matching nodeAffinity/nodeSelector are included in the calculations. - Ignore: nodeAffinity/nodeSelector are ignored. All nodes are included in the calculations.
+
+                            If this value is nil, the behavior is equivalent to the Honor policy.
+                          type: string
+                        nodeTaintsPolicy:
+                          description: |-
+                            NodeTaintsPolicy indicates how we will treat node taints when calculating pod topology spread skew. Options are: - Honor: nodes without taints, along with tainted nodes for which the incoming pod has a toleration, are included. - Ignore: node taints are ignored. All nodes are included.
+
+                            If this value is nil, the behavior is equivalent to the Ignore policy.
+                          type: string
+                        topologyKey:
+                          description: TopologyKey is the key of node labels. Nodes that have a label with this key and identical values are considered to be in the same topology. We consider each <key, value> as a "bucket", and try to put balanced number of pods into each bucket. We define a domain as a particular instance of a topology. Also, we define an eligible domain as a domain whose nodes meet the requirements of nodeAffinityPolicy and nodeTaintsPolicy. e.g. If TopologyKey is "kubernetes.io/hostname", each Node is a domain of that topology. And, if TopologyKey is "topology.kubernetes.io/zone", each zone is a domain of that topology. It's a required field.
+                          type: string
+                        whenUnsatisfiable:
+                          description: |-
+                            WhenUnsatisfiable indicates how to deal with a pod if it doesn't satisfy the spread constraint. - DoNotSchedule (default) tells the scheduler not to schedule it. - ScheduleAnyway tells the scheduler to schedule the pod in any location,
+                              but giving higher precedence to topologies that would help reduce the
+                              skew.
+                            A constraint is considered "Unsatisfiable" for an incoming pod if and only if every possible node assignment for that pod would violate "MaxSkew" on some topology. For example, in a 3-zone cluster, MaxSkew is set to 1, and pods with the same labelSelector spread as 3/1/1: | zone1 | zone2 | zone3 | | P P P |   P   |   P   | If WhenUnsatisfiable is set to DoNotSchedule, incoming pod can only be scheduled to zone2(zone3) to become 3/2/1(3/1/2) as ActualSkew(2-1) on zone2(zone3) satisfies MaxSkew(1). In other words, the cluster can still be imbalanced, but scheduler won't make it *more* imbalanced. It's a required field.
+                          type: string
+                      required:
+                      - maxSkew
+                      - topologyKey
+                      - whenUnsatisfiable
+                      type: object
+                    nullable: true
+                    type: array
                 type: object
               restoreFrom:
                 description: A checkpoint to start from. Read once, when the table is first created.
@@ -867,7 +1404,7 @@ spec:
                 properties:
                   checkpoint:
                     default: latest
-                    description: A checkpoint's id or name, or `latest`.
+                    description: A checkpoint's id or name, a step such as `step=1000`, or `latest`.
                     type: string
                   namespace:
                     description: The namespace of the source table. Needed only where the name is ambiguous.
@@ -888,27 +1425,41 @@ spec:
                         description: |-
                           A Secret that holds the cloud's usual variables, such as `AWS_ACCESS_KEY_ID`. Standalone
                           runs take those from the environment.
+                        maxLength: 253
                         nullable: true
                         type: string
+                        x-kubernetes-validations:
+                        - message: this must be the name of a Secret in the table's namespace
+                          rule: self.matches('^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$')
                       endpoint:
                         description: The address of a compatible service, such as MinIO.
+                        maxLength: 2048
                         nullable: true
                         type: string
+                        x-kubernetes-validations:
+                        - message: keys belong in credentialsSecret, not in a URL
+                          rule: '!self.matches(''^[^/]*//[^/]*@'')'
                       region:
                         description: The region of an S3 bucket.
                         nullable: true
                         type: string
                       url:
                         description: '`s3://bucket/prefix`, `gs://bucket/prefix`, `az://container/prefix` or `file:///folder`.'
+                        maxLength: 2048
                         type: string
+                        x-kubernetes-validations:
+                        - message: pods share no folder, so url must be s3://, gs:// or az:// and a bucket
+                          rule: self.matches('^(s3|gs|az)://.')
+                        - message: keys belong in credentialsSecret, not in a URL
+                          rule: '!self.matches(''^[^/]*//[^/]*@'')'
                     required:
                     - url
                     type: object
                     x-kubernetes-validations:
-                    - message: pods share no folder, so url must be s3://, gs:// or az://
-                      rule: '!self.url.startsWith(''file://'')'
                     - message: 'set either credentialsSecret or ambientCredentials: true'
-                      rule: self.url.startsWith('file://') || has(self.credentialsSecret) != self.ambientCredentials
+                      rule: has(self.credentialsSecret) != self.ambientCredentials
+                    - message: 'the endpoint has no TLS; set allowHttp: true to use it'
+                      rule: self.allowHttp || !has(self.endpoint) || !self.endpoint.startsWith('http://')
                   table:
                     description: The name of the source table.
                     type: string
@@ -937,18 +1488,23 @@ spec:
                 properties:
                   size:
                     default: 10Gi
-                    description: The size of each shard's volume.
+                    description: The size of each shard's volume. It can grow where the storage class allows that.
+                    maxLength: 32
                     nullable: true
                     pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$
                     x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: a size must be above 0 and at most 8Pi, such as 512Mi or 200G
+                      rule: quantity(string(self)).isGreaterThan(quantity('0')) && !quantity(string(self)).isGreaterThan(quantity('8Pi'))
                   storageClassName:
-                    description: Defaults to the cluster's default class.
+                    description: Defaults to the cluster's default class. Can't change.
+                    maxLength: 253
                     nullable: true
                     type: string
                 type: object
                 x-kubernetes-validations:
-                - message: storage can't change; restore a checkpoint into a new table instead
-                  rule: self == oldSelf
+                - message: storageClassName can't change; restore a checkpoint into a new table instead
+                  rule: has(self.storageClassName) == has(oldSelf.storageClassName) && (!has(self.storageClassName) || self.storageClassName == oldSelf.storageClassName)
             required:
             - dimension
             type: object
@@ -957,7 +1513,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: '`Ready` is true when every shard serves the current spec.'
+                description: '`Ready`, `Progressing`, `Degraded` and `Checkpointed`.'
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -996,8 +1552,13 @@ spec:
                 default: false
                 description: |-
                   Whether the table has ever been ready. From then on, a shard with an empty volume has lost its
-                  data, and doesn't start.
+                  data, and never starts empty.
                 type: boolean
+              deletionStartedAt:
+                description: When the operator began the final checkpoint. Its deadline counts from here.
+                format: date-time
+                nullable: true
+                type: string
               lastCheckpoint:
                 description: The newest complete checkpoint.
                 nullable: true
@@ -1036,6 +1597,17 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              readyShards:
+                default: 0
+                description: How many shards' pods are ready.
+                format: uint32
+                minimum: 0.0
+                type: integer
+              volumeSize:
+                description: The size that the largest volume has been granted. `storage.size` can't go below it.
+                maxLength: 32
+                nullable: true
+                type: string
             type: object
         required:
         - spec
@@ -1046,6 +1618,171 @@ spec:
           rule: self.metadata.name.size() <= 52
         - message: a table's name must start with a letter and have no dots, since it names a Service
           rule: self.metadata.name.matches('^[a-z][-a-z0-9]*$')
+        - message: storage.size can't shrink; restore a checkpoint into a new table instead
+          rule: self.spec.storage.size == oldSelf.spec.storage.size || !has(oldSelf.status) || !has(oldSelf.status.volumeSize) || quantity(string(self.spec.storage.size)).compareTo(quantity(oldSelf.status.volumeSize)) >= 0
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: embeddingcheckpoints.embank.dev
+spec:
+  group: embank.dev
+  names:
+    categories:
+    - embank
+    kind: EmbeddingCheckpoint
+    plural: embeddingcheckpoints
+    shortNames:
+    - echeckpoint
+    singular: embeddingcheckpoint
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.table
+      name: Table
+      type: string
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .status.checkpoint.id
+      name: Id
+      type: string
+    - jsonPath: .status.checkpoint.rows
+      name: Rows
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Takes one checkpoint, which gets this resource's name. Deleting the resource leaves the checkpoint.
+        properties:
+          spec:
+            description: The checkpoint to take.
+            properties:
+              step:
+                description: The trainer's step, kept with the checkpoint.
+                format: int64
+                minimum: 0.0
+                nullable: true
+                type: integer
+              table:
+                description: The name of a table in this namespace.
+                maxLength: 52
+                minLength: 1
+                type: string
+            required:
+            - table
+            type: object
+            x-kubernetes-validations:
+            - message: the spec can't change; create another EmbeddingCheckpoint
+              rule: self == oldSelf
+          status:
+            description: How far it has come.
+            nullable: true
+            properties:
+              checkpoint:
+                description: The checkpoint that was taken.
+                nullable: true
+                properties:
+                  createdAt:
+                    description: When it was asked for.
+                    format: date-time
+                    type: string
+                  id:
+                    description: What `restoreFrom.checkpoint` takes.
+                    type: string
+                  name:
+                    description: The name that it was given.
+                    nullable: true
+                    type: string
+                  rows:
+                    description: How many rows it holds.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  step:
+                    description: The trainer's step.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  url:
+                    description: Its manifest in the bucket.
+                    nullable: true
+                    type: string
+                required:
+                - createdAt
+                - id
+                type: object
+              conditions:
+                description: '`Ready` is true once it is complete. Until then its message says why not.'
+                items:
+                  description: Condition contains details for one aspect of the current state of this API Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: lastTransitionTime is the last time the condition transitioned from one status to another. This should be when the underlying condition changed.  If that is not known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: message is a human readable message indicating details about the transition. This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: observedGeneration represents the .metadata.generation that the condition was set based upon. For instance, if .metadata.generation is currently 12, but the .status.conditions[x].observedGeneration is 9, the condition is out of date with respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: reason contains a programmatic identifier indicating the reason for the condition's last transition. Producers of specific condition types may define expected values and meanings for this field, and whether the values are considered a guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              phase:
+                description: '`Pending` until the table has fixed its contents. `Complete` and `Failed` are final.'
+                enum:
+                - Pending
+                - Running
+                - Complete
+                - Failed
+                type: string
+              tableUid:
+                description: The uid of the table that took it.
+                nullable: true
+                type: string
+            required:
+            - phase
+            type: object
+        required:
+        - spec
+        title: EmbeddingCheckpoint
+        type: object
+        x-kubernetes-validations:
+        - message: a checkpoint's name may have at most 128 characters
+          rule: self.metadata.name.size() <= 128
     served: true
     storage: true
     subresources:

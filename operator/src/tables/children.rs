@@ -1,0 +1,71 @@
+//! Reads and writes the objects of one table, and refuses any that belong to something else.
+
+use std::sync::Arc;
+
+use embank_api::manifest::KIND;
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use kube::api::{DeleteParams, Preconditions};
+
+use crate::cluster::{Cluster, Object};
+use crate::problem::{Halt, Reason};
+use crate::table::{Table, UID_LABEL};
+
+pub struct Children<'a> {
+    pub cluster: &'a Cluster,
+    pub table: &'a Table,
+}
+
+impl Children<'_> {
+    pub fn namespace(&self) -> &str {
+        &self.table.identity.namespace
+    }
+
+    pub async fn get<K: Object>(&self, name: &str) -> Result<Option<Arc<K>>, Halt> {
+        let found = self.cluster.get::<K>(self.namespace(), name).await?;
+        let Some(object) = found.as_deref().filter(|object| !self.table.owns(*object)) else {
+            return Ok(found);
+        };
+        let kind = K::kind(&());
+        let is_leftover = object
+            .owner_references()
+            .iter()
+            .any(|owner| owner.kind == KIND && owner.name == self.table.name());
+        Err(Halt::Stuck(if is_leftover {
+            Reason::Starting.because(format!("{kind} {name} of an earlier table is still being removed"))
+        } else {
+            Reason::NameTaken
+                .because(format!("{kind} {name} already exists and doesn't belong to this table"))
+        }))
+    }
+
+    /// For pods and claims, which the StatefulSet makes.
+    pub fn cached<K: Object>(&self, name: &str) -> Option<Arc<K>> {
+        let found = self.cluster.cached::<K>(self.namespace(), name);
+        found.filter(|object| object.labels().get(UID_LABEL) == Some(&self.table.identity.uid))
+    }
+
+    /// One entry for each shard.
+    pub fn pods(&self) -> Vec<Option<Arc<Pod>>> {
+        (0..self.table.spec.shards).map(|shard| self.cached(&self.table.pod_name(shard))).collect()
+    }
+
+    pub async fn apply<K: Object>(&self, desired: K) -> Result<(), Halt> {
+        let existing = self.get(&desired.name_any()).await?;
+        Ok(self.cluster.apply(existing, desired).await.map(drop)?)
+    }
+
+    pub async fn remove<K: Object>(&self, name: &str) -> Result<(), Halt> {
+        match self.cached::<K>(name).filter(|object| self.table.owns(&**object)) {
+            Some(object) => Ok(self.delete_unless_changed(&*object).await?),
+            None => Ok(()),
+        }
+    }
+
+    /// An object that has changed raises an event, and is judged again.
+    pub async fn delete_unless_changed<K: Object>(&self, object: &K) -> kube::Result<()> {
+        let unchanged = Preconditions { uid: object.uid(), resource_version: object.resource_version() };
+        let parameters = DeleteParams::default().preconditions(unchanged);
+        self.cluster.api::<K>(self.namespace()).delete(&object.name_any(), &parameters).await.map(drop)
+    }
+}
