@@ -5,6 +5,7 @@ pub mod checkpoint;
 mod error;
 pub mod key;
 pub mod manifest;
+pub mod plan;
 pub mod request;
 pub mod spec;
 pub mod split;

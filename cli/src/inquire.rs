@@ -1,5 +1,7 @@
 //! `embank status` and `embank lookup`.
 
+use std::collections::BTreeSet;
+
 use clap::Args;
 use embank_api::request::{self, Missing, parse_choice};
 use embank_api::status::{TableList, TableStatus};
@@ -45,8 +47,12 @@ fn describe(table: &TableStatus) -> String {
         let rows = format!("{}/{}", cache.rows, cache.capacity_rows);
         [tier.clone(), or_dash(hit_rate), rows, mebibytes(cache.bytes), cache.evictions.to_string()]
     });
+    let paths =
+        table.shards.iter().flat_map(|shard| &shard.paths).map(|(part, way)| format!("\n{part}: {way}"));
+    let trouble = table.checkpoint_error.iter().map(|error| format!("\ncheckpoints fail: {error}"));
+    let notes = String::from_iter(BTreeSet::from_iter(paths).into_iter().chain(trouble));
     format!(
-        "{}: {} rows of dimension {}, last checkpoint {}\n\n{}\n\n{}",
+        "{}: {} rows of dimension {}, last checkpoint {}\n\n{}\n\n{}\n{notes}",
         table.name,
         table.rows,
         table.spec.dimension,

@@ -2,6 +2,7 @@
 #pragma once
 
 using u8 = unsigned char;
+using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
@@ -35,7 +36,9 @@ constexpr u32 PIECE_TERMS = 64;
 constexpr u32 MISSED = 1u << 31, NO_ROW = ~0u;
 // A slot's dirt. 2 and 3 take turns at meaning dirty and marked, as cuts go by.
 constexpr u32 FREE = 0, CLEAN = 1;
-constexpr u32 SGD = 0, ADAGRAD = 1, ROWWISE_ADAGRAD = 2;
+// In the order of `OptimizerKind` and `Dtype`.
+constexpr u32 SGD = 0, ADAGRAD = 1, ROWWISE_ADAGRAD = 2, ADAM = 3, FTRL = 4;
+constexpr u32 FLOAT32 = 0, FLOAT16 = 1, BFLOAT16 = 2;
 
 struct Args {
   // The cache.
@@ -43,6 +46,7 @@ struct Args {
   float *weights, *state;
   i64* slot_ids;
   u32* slot_dirt;  // Two bits a slot, so that all of it fits in the L2 cache.
+  u16* ghosts;     // Prints of ids that were turned away, one place for each slot.
 
   // Scratch, by position in the batch. The leader of an id is the one position that acts for it.
   u32 *leader_table, *refs, *miss_numbers, *leaders, *ranks, *term_counts, *term_starts;
@@ -56,7 +60,7 @@ struct Args {
 
   // Whole rows from the host, and whole rows for it.
   float* staged;
-  u32 *candidates, *victims;
+  u32 *candidates, *screened, *victims;
   i64* outbox_ids;
   u8* outbox_dirt;
   float* outbox;
@@ -68,10 +72,12 @@ struct Args {
   // For hand_over: the slots to look at. Null means those from `first_slot` on.
   const u32* slots;
 
-  u64 salt, ticket;
+  u64 salt, record_salt, ticket;
   // The host has validated the request. Its gradients may be sums, which can overflow.
   u64 checked;
-  u32 index_len, capacity, stage_rows, dimension, state_len;
+  u32 index_len, capacity, stage_rows, dimension, dtype;
+  // The 32-bit words of a row's two parts.
+  u32 weight_len, state_len;
   // log2 of the threads that share a row.
   u32 lane_bits;
   u32 max_heat, first_heat, dirty;
@@ -79,12 +85,19 @@ struct Args {
   // Which misses are staged. With none, a kernel works on the cached rows instead.
   u32 window_first, window_count;
   u32 first_slot, evict, new_dirt, optimizer;
-  float learning_rate, eps;
+  // `Settings` in src/maths/optimizer.rs.
+  float learning_rate, weight_decay, eps, fades[2], step, beta, l1, l2, adam_rate;
 };
-static_assert(sizeof(Args) == 344, "keep in step with src/gpu/args.rs");
+static_assert(sizeof(Args) == 408, "keep in step with src/gpu/args.rs");
 
 #define KERNEL(name) extern "C" __global__ void __launch_bounds__(256) name(const Args a)
 // A kernel that moves rows exists twice: for any row, and for rows of whole, aligned float4s.
-#define ROW_KERNELS(name)              \
-  KERNEL(name##_1) { name<1>(a); }     \
+#define ROW_KERNELS(name)          \
+  KERNEL(name##_1) { name<1>(a); } \
   KERNEL(name##_4) { name<4>(a); }
+// One that reads weights has two more, for half precision.
+#define WEIGHT_KERNELS(name)                   \
+  KERNEL(name##_1) { name<1, false>(a); }      \
+  KERNEL(name##_4) { name<4, false>(a); }      \
+  KERNEL(name##_half_1) { name<1, true>(a); }  \
+  KERNEL(name##_half_4) { name<4, true>(a); }

@@ -3,11 +3,13 @@
 #include "rows.cuh"
 
 // One stretch of a CLOCK sweep, a thread for each of `count` slots from `first_slot` on. It cools
-// what is warm, and lists the rest in `victims` as far as there is room.
+// what is warm, and lists the rest in `victims` as far as there is room. Without `evict` it lists
+// only free slots.
 KERNEL(choose_victims) {
   if (thread_number() >= a.count) return;
   u32 slot = (a.first_slot + thread_number()) % a.capacity;
   if (dirt_of(a, slot) != FREE) {
+    if (!a.evict) return;
     Entry& entry = entry_of(a, slot, false);
     if (entry.use & HEAT) {
       entry.use--;

@@ -1,15 +1,11 @@
 // The index: linear probing, where each entry counts the ids that went past it. A search ends at an
 // entry that none passed, so erasing needs no tombstones. No launch both inserts and erases.
 #pragma once
-#include "args.cuh"
+#include "hash.cuh"
 
 constexpr u32 ONE_PASS = 256, HEAT = ONE_PASS - 1;
 
-__device__ inline u64 hash_of(const Args& a, i64 id) {
-  u64 x = (u64)id ^ a.salt;
-  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ull;
-  return (x ^ (x >> 27)) * 0x94d049bb133111ebull;
-}
+__device__ inline u64 hash_of(const Args& a, i64 id) { return scramble((u64)id ^ a.salt); }
 
 __device__ inline u32 place_in(u64 hash, u32 length) { return __umul64hi(hash, length); }
 

@@ -4,5 +4,6 @@
 #include "gather.cu"
 #include "locate.cu"
 #include "pool.cu"
+#include "records.cu"
 #include "reduce.cu"
 #include "step.cu"

@@ -1,10 +1,10 @@
 // A lookup with bags, a group for each. The launch for cached rows sets the result, and those for
 // staged rows add to it.
-#include "rows.cuh"
+#include "precision.cuh"
 
 constexpr u32 POOL_ROWS = 4;
 
-template <int N, bool STAGED>
+template <int N, bool HALF, bool STAGED>
 __device__ inline void pool_rows(const Args& a) {
   Group group(a);
   if (group.number >= a.bags) return;
@@ -17,7 +17,7 @@ __device__ inline void pool_rows(const Args& a) {
       for (u32 i = 0; i < POOL_ROWS; i++) refs[i] = first + i < end ? a.refs[first + i] : NO_ROW;
       for (u32 i = 0; i < POOL_ROWS; i++) {
         const float* row = row_of<STAGED>(a, refs[i]).weights;
-        values[i] = row ? floats_at<N>(row + column) : Floats<N>{};
+        values[i] = row ? load_weights<N, HALF>(a, row, column) : Floats<N>{};
       }
       for (u32 i = 0; i < POOL_ROWS; i++) {
         float weight = a.id_weights && first + i < end ? a.id_weights[first + i] : 1.0f;
@@ -33,10 +33,10 @@ __device__ inline void pool_rows(const Args& a) {
   }
 }
 
-template <int N>
+template <int N, bool HALF>
 __device__ inline void pool(const Args& a) {
   report_located(a);
-  a.window_count ? pool_rows<N, true>(a) : pool_rows<N, false>(a);
+  a.window_count ? pool_rows<N, HALF, true>(a) : pool_rows<N, HALF, false>(a);
 }
 
-ROW_KERNELS(pool)
+WEIGHT_KERNELS(pool)

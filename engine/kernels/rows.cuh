@@ -31,7 +31,8 @@ struct Group {
         size(1u << a.lane_bits),
         mask((~0u >> (32 - size)) << (threadIdx.x % 32 - lane)) {}
 
-  __device__ float sum(float value) const {
+  template <class T>
+  __device__ T sum(T value) const {
     for (u32 distance = size / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(mask, value, distance);
     return value;
   }
@@ -42,17 +43,17 @@ struct Row {
 };
 
 __device__ inline Row cached_row(const Args& a, u32 slot) {
-  return {a.weights + (u64)slot * a.dimension, a.state + (u64)slot * a.state_len};
+  return {a.weights + (u64)slot * a.weight_len, a.state + (u64)slot * a.state_len};
 }
 
 // Staged rows and those in the outbox have their state right after their weights.
 __device__ inline Row whole_row(const Args& a, float* rows, u32 number) {
-  float* weights = rows + (u64)number * (a.dimension + a.state_len);
-  return {weights, weights + a.dimension};
+  float* weights = rows + (u64)number * (a.weight_len + a.state_len);
+  return {weights, weights + a.weight_len};
 }
 
 __device__ inline void copy_row(const Args& a, Row to, Row from, u32 lane, u32 lanes) {
-  for (u32 column = lane; column < a.dimension; column += lanes) to.weights[column] = from.weights[column];
+  for (u32 column = lane; column < a.weight_len; column += lanes) to.weights[column] = from.weights[column];
   for (u32 column = lane; column < a.state_len; column += lanes) to.state[column] = from.state[column];
 }
 

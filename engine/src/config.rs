@@ -2,7 +2,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use embank_api::manifest::TableDefinition;
-use embank_api::spec::{Budget, RowLayout, TableSpec};
+use embank_api::plan::Plan;
+use embank_api::spec::{Dtype, RowLayout, TableSpec};
 
 use crate::Workers;
 
@@ -42,6 +43,13 @@ impl ShardConfig {
             observer: Arc::new(|_| {}),
         }
     }
+
+    /// The SSD tier's file. A shard without that tier has one too while it is stopped, for its hot rows.
+    pub fn cache_file(&self) -> PathBuf {
+        let ssd = self.table.spec.caches.ssd.as_ref();
+        let folder = ssd.and_then(|ssd| ssd.directory.as_ref()).map_or(self.data_dir.clone(), PathBuf::from);
+        folder.join(&self.table.identity.name).join(format!("shard-{}.cache", self.shard))
+    }
 }
 
 /// The bounds of a shard. Tests shrink them, so that small tables cross every one.
@@ -53,45 +61,57 @@ pub struct Tuning {
     pub run_bytes: usize,
     /// The most rows handled in one hold of the memory tier's lock.
     pub chunk_rows: usize,
+    /// A smaller import is applied as a put, since it would make a file too small.
+    pub bulk_bytes: usize,
     /// The most idempotency keys held at once.
     pub retry_keys: usize,
+    /// Whether the SSD tier tries these.
+    pub direct_io: bool,
+    pub io_uring: bool,
 }
 
 impl Tuning {
     pub fn of(spec: &TableSpec) -> Self {
-        let row_bytes = Shape::of(&spec.layout()).bytes();
-        let bytes = |budget| match budget {
-            Budget::Bytes(bytes) => bytes,
-            Budget::Rows(rows) => u64::from(rows) * row_bytes as u64,
-        };
-        let caches = &spec.caches;
-        let cache_bytes =
-            bytes(caches.memory.budget()) + caches.gpu.as_ref().map_or(0, |gpu| bytes(gpu.budget()));
+        // A spec that has no plan is refused when the shard opens.
+        let (journal_bytes, run_bytes) =
+            Plan::of(spec).map_or((0, 0), |plan| (plan.journal_bytes, plan.run_bytes));
+        let shape = Shape::of(&spec.layout());
         Self {
-            // A trim may write every cached row, so a larger cache is trimmed less often.
-            journal_bytes: cache_bytes.clamp(64 << 20, 4 << 30),
-            run_bytes: (cache_bytes / 16).clamp(16 << 20, 64 << 20) as usize,
-            chunk_rows: ((32 << 20) / row_bytes).min(1 << 17),
+            journal_bytes,
+            run_bytes: run_bytes as usize,
+            chunk_rows: ((32 << 20) / shape.bytes().max(4 * shape.dimension)).min(1 << 17),
+            bulk_bytes: 4 << 20,
             retry_keys: 1 << 22,
+            direct_io: true,
+            io_uring: true,
         }
     }
 }
 
-/// A stored row is its weights, then its optimiser state.
+/// A stored row is its weights, then its optimiser state. Whatever the dtype, rows are moved as
+/// 32-bit words, in arrays of `f32`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Shape {
     pub dimension: usize,
+    pub dtype: Dtype,
+    /// The words that hold the weights.
+    pub weight_len: usize,
     pub state_len: usize,
 }
 
 impl Shape {
     pub fn of(layout: &RowLayout) -> Self {
-        let dimension = layout.dimension as usize;
-        Self { dimension, state_len: layout.optimizer.state_len(dimension) }
+        let (dimension, dtype) = (layout.dimension as usize, layout.dtype);
+        Self {
+            dimension,
+            dtype,
+            weight_len: dtype.words(dimension),
+            state_len: layout.optimizer.state_len(dimension),
+        }
     }
 
     pub fn width(self) -> usize {
-        self.dimension + self.state_len
+        self.weight_len + self.state_len
     }
 
     pub fn bytes(self) -> usize {
@@ -100,8 +120,22 @@ impl Shape {
 
     /// Gives a stored row's weights as float32, and its state.
     pub fn unpack<'a>(self, row: &'a [f32], weights: &mut [f32]) -> &'a [f32] {
-        let (stored, state) = row.split_at(self.dimension);
-        weights.copy_from_slice(stored);
+        let (stored, state) = row.split_at(self.weight_len);
+        crate::maths::unpack(self.dtype, stored, weights);
         state
+    }
+}
+
+/// What a read gives of each row.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Form {
+    /// As float32.
+    Weights,
+    Stored,
+}
+
+impl Form {
+    pub fn width(self, shape: Shape) -> usize {
+        if self == Self::Weights { shape.dimension } else { shape.width() }
     }
 }

@@ -42,7 +42,15 @@ impl GpuRequest {
 
     fn batch(&self) -> Batch {
         let GpuArrays { ids: (ids, id_count), offsets, pooling, weights, rows, .. } = self.0;
-        Batch { ids, id_count, bags: offsets, mean: pooling == Pooling::Mean, weights, rows, checked: false }
+        Batch {
+            ids,
+            id_count,
+            bags: offsets,
+            mean: pooling == Pooling::Mean,
+            weights,
+            rows,
+            ..Batch::default()
+        }
     }
 }
 
@@ -104,8 +112,9 @@ impl Shard {
             Write::Update(Update { learning_rate, ..Update::default() }).validate(host.shape.dimension)?;
             let writer = core.writer.lock();
             core.check_writable(&writer)?;
-            let apply =
-                || gpu.update_in_place(host, request.stream(), &request.batch(), core.step(learning_rate));
+            let step = core.step(learning_rate, step)?;
+            let batch = Batch { most_misses: Some(core.stack.room()), ..request.batch() };
+            let apply = || gpu.update_in_place(host, request.stream(), &batch, step);
             if core.or_fault(apply)? == Verdict::Done {
                 return Ok(());
             }

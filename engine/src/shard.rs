@@ -1,6 +1,7 @@
 //! A shard's operations, and the order in which a write is logged, applied and acknowledged.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
@@ -8,8 +9,10 @@ use std::time::Instant;
 
 use embank_api::checkpoint::CheckpointId;
 use embank_api::key::Key;
+use embank_api::plan::Plan;
 use embank_api::request::{Lookup, Write};
-use embank_api::spec::Durability;
+use embank_api::spec::{Durability, OptimizerKind};
+use embank_api::stats::StoreStats;
 use embank_api::status::{Epoch, Knowledge, ShardStatus};
 use embank_api::wire::{Message, tensors};
 use embank_api::{Code, Context, Error, Result, ensure};
@@ -20,7 +23,8 @@ use crate::cut::{Cutter, Purpose};
 use crate::gpu::GpuTier;
 use crate::journal::{self, Header, Journal, RetryKey, RetryKeys};
 use crate::maths::Step;
-use crate::stack::Stack;
+use crate::ssd::SsdTier;
+use crate::stack::{Prepared, Stack};
 use crate::store::Store;
 use crate::{Folder, LocalCheckpoint, ShardConfig};
 
@@ -98,8 +102,12 @@ impl Shard {
         }
         folder.tidy()?;
         let spec = &config.table.spec;
-        let (live, rows) = folder.reset_live()?;
-        let stack = Arc::new(Stack::new(&config, Store::open(&live, Shape::of(&spec.layout()))?, rows)?);
+        let (plan, shape) = (Plan::of(spec)?, Shape::of(&spec.layout()));
+        let (store, rows) = folder.with_reserve(|| {
+            let (live, rows) = folder.reset_live()?;
+            Ok((Store::open(&live, shape, plan.store_cache_bytes, spec.caches.store.direct_io)?, rows))
+        })?;
+        let stack = Arc::new(Stack::new(&config, &plan, store, rows)?);
 
         let (prefetches, wanted) = sync_channel::<Vec<i64>>(PREFETCH_BACKLOG);
         let flushing = stack.clone();
@@ -107,20 +115,30 @@ impl Shard {
             stack: stack.clone(),
             handles: vec![spawn("flush", move || flushing.host.run_flusher())?],
         };
+        if stack.host.ssd.get().is_some() {
+            let caching = stack.clone();
+            threads.handles.push(spawn("ssd", move || {
+                caching.host.ssd.get().into_iter().for_each(SsdTier::run_writer)
+            })?);
+        }
+        stack.load_whole_shard(&config)?;
 
         let base = folder.state().base;
         let keys_path = journal::keys_path(&folder.journal(), base);
         let mut retry_keys = RetryKeys::load(&keys_path, config.tuning.retry_keys, Instant::now())?;
         let journal = Journal::recover(folder.journal(), base, |header, body| {
-            let write = tensors::decode(body)?.into_write(header.kind(), spec.dimension as usize)?;
             if let Some(key) = header.retry_key() {
                 retry_keys.insert(key, header.fingerprint, Instant::now());
             }
-            let step =
-                Step { kind: spec.optimizer.kind, learning_rate: header.learning_rate, eps: header.eps };
-            stack.host.check_writable()?;
-            stack.apply(&stack.prepare(&write, step))
+            let entry = tensors::decode(body)?;
+            if let Some(bulk) = stack.logged_bulk(&folder.journal(), &entry)? {
+                return stack.apply_bulk(&bulk, stack.make_way(&bulk)?);
+            }
+            let write = entry.into_write(header.kind(), shape.dimension)?;
+            let step = Step { kind: spec.optimizer.kind, settings: header.settings };
+            stack.apply(&stack.prepare(&write, step, false)?)
         })?;
+        stack.check_fits()?;
         // A replay can be long, and the keys must still last for the clients that waited it out.
         retry_keys.renew(Instant::now());
         folder.commit(|state| {
@@ -192,18 +210,32 @@ impl Shard {
                 InvalidRequest,
                 "state has rows of {given} numbers, but the table's optimiser keeps {kept}"
             );
+            for (row, state) in import.state.chunks(kept.max(1)).enumerate() {
+                if let Some(column) = spec.optimizer.kind.impossible_state(dimension, state) {
+                    return Err(
+                        Code::InvalidRequest.error(format!("state[{row}][{column}] can't be negative"))
+                    );
+                }
+            }
         }
-        let step = core.step(if let Write::Update(update) = write { update.learning_rate } else { None });
+        let step = if let Write::Update(update) = write {
+            core.step(update.learning_rate, update.step)
+        } else {
+            core.step(None, None)
+        }?;
 
         let logged = spec.durability == Durability::Journal;
         let retry_key = retry_key.map(RetryKey::of);
-        let message = Message::of_write(write, dimension);
+        let mut prepared = core.stack.prepare(write, step, true)?;
+        let message = match &prepared {
+            Prepared::Bulk(bulk, _) => bulk.entry(),
+            _ => Message::of_write(write, dimension),
+        };
         let entry = (logged || retry_key.is_some()).then(|| {
             let body = tensors::encode(&message, dimension);
             (Header::new(write.kind(), &body, retry_key, step), body)
         });
         let keyed = retry_key.zip(entry.as_ref().map(|(header, _)| header.fingerprint));
-        let prepared = core.stack.prepare(write, step);
         if logged && core.is_trim_due() {
             core.begin_cut(Purpose::Trim)?;
         }
@@ -212,7 +244,11 @@ impl Shard {
         core.check_writable(&writer)?;
         let is_repeat = |(key, fingerprint)| writer.retry_keys.is_repeat(key, fingerprint, Instant::now());
         if keyed.map(is_repeat).transpose()? != Some(true) {
+            core.stack.admit(&mut prepared)?;
             if let Some((header, body)) = entry.filter(|_| logged) {
+                if let Prepared::Bulk(bulk, _) = &prepared {
+                    bulk.attach(&core.folder.journal())?;
+                }
                 core.journal.append(header, &body)?;
             }
             if let Some((key, fingerprint)) = keyed {
@@ -244,11 +280,16 @@ impl Shard {
         self.core.folder.remove_checkpoint(id)
     }
 
-    /// Refuses further writes and stores everything, so that the next open has nothing to replay.
+    /// Refuses further writes and stores everything, so that the next open has nothing to replay and
+    /// starts warm.
     pub fn close(&self) -> Result<()> {
         self.core.writer.lock().closed = true;
         self.core.begin_cut(Purpose::Stop)?;
-        self.core.cutter.wait_for(&Purpose::Stop)
+        self.core.cutter.wait_for(&Purpose::Stop)?;
+        if let Err(error) = self.core.stack.preserve(&self.core.config) {
+            tracing::warn!("shard {} will start with cold caches: {error}", self.core.config.shard);
+        }
+        Ok(())
     }
 
     /// Tells this shard from any other that had or will have its place.
@@ -267,7 +308,7 @@ impl Shard {
         }
         let shard = core.config.shard;
         if knowledge.births.get(shard as usize).is_some_and(|&birth| birth != state.birth) {
-            let advice = "restore a checkpoint into a new table";
+            let advice = "the next start brings it back from the bucket, if that has a checkpoint";
             let loss = format!(
                 "shard {shard} has lost its data: its peers know an earlier one in its place; {advice}"
             );
@@ -292,9 +333,16 @@ impl Shard {
     }
 
     pub fn status(&self) -> ShardStatus {
-        let Core { config, stack, .. } = &*self.core;
-        let (rows, device, caches) = (stack.host.rows(), stack.device(), stack.stats());
-        ShardStatus { index: config.shard, address: None, rows, device, caches }
+        let Core { config, stack, journal, .. } = &*self.core;
+        ShardStatus {
+            index: config.shard,
+            address: None,
+            rows: stack.host.rows(),
+            device: stack.device(),
+            caches: stack.stats(),
+            store: StoreStats { journal_bytes: journal.bytes_since_cut(), ..stack.host.store_stats() },
+            paths: stack.paths(),
+        }
     }
 }
 
@@ -309,10 +357,11 @@ impl Core {
         }
     }
 
-    pub fn step(&self, learning_rate: Option<f32>) -> Step {
+    pub fn step(&self, learning_rate: Option<f32>, step: Option<u64>) -> Result<Step> {
         let optimizer = &self.config.table.spec.optimizer;
-        let learning_rate = learning_rate.unwrap_or(optimizer.learning_rate as f32);
-        Step { kind: optimizer.kind, learning_rate, eps: optimizer.eps as f32 }
+        let counts_from_zero = optimizer.kind == OptimizerKind::Adam && step == Some(0);
+        ensure!(!counts_from_zero, InvalidRequest, "step is 0, but Adam's first step is 1");
+        Ok(Step::new(optimizer, learning_rate, step))
     }
 
     pub fn check_sound(&self) -> Result<()> {
@@ -327,7 +376,8 @@ impl Core {
     }
 
     pub fn is_trim_due(&self) -> bool {
-        self.journal.bytes_since_cut() >= self.config.tuning.journal_bytes
+        self.journal.bytes_since_cut() + self.stack.imported_bytes.load(Relaxed)
+            >= self.config.tuning.journal_bytes
     }
 
     /// Runs a step that can't be undone halfway. If it fails or panics, the shard stops serving.

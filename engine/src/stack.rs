@@ -3,23 +3,33 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use embank_api::plan::Plan;
 use embank_api::request::{Import, Lookup, Update, Write};
+use embank_api::spec::Policy;
 use embank_api::split::Distinct;
 use embank_api::status::CacheStats;
-use embank_api::{Code, Result};
-use pulp::Simd;
+use embank_api::{Code, Result, ensure};
 
 use crate::ShardConfig;
+use crate::changes::{Descend, Overwrite};
 use crate::gpu::GpuTier;
 use crate::host::Host;
+use crate::import::Bulk;
 use crate::maths::{Gradients, Step, with_simd};
-use crate::memory::Change;
 use crate::store::Store;
 
 pub struct Stack {
     pub gpu: Option<GpuTier>,
     pub host: Host,
+    /// The smallest tier with policy `full`, and its rows.
+    limit: Option<(&'static str, u64)>,
+    bulk_bytes: usize,
+    /// In files that the journal has pinned since the last cut.
+    pub imported_bytes: AtomicU64,
+    /// What the start found out about IO, in words.
+    pub paths: BTreeMap<String, String>,
 }
 
 /// A write with its repeated ids merged. That needs no lock, so writers do it side by side.
@@ -29,68 +39,62 @@ pub enum Prepared<'a> {
     /// The GPU merges repeats itself.
     GpuUpdate(&'a Update<'a>, Step),
     Delete(Vec<i64>),
+    /// With how many rows it creates, once [`Stack::admit`] has found that out.
+    Bulk(Bulk<'a>, usize),
 }
 
-pub struct Overwrite<'a> {
-    /// For each distinct id, the row of its last repeat.
-    rows: Vec<u32>,
-    values: &'a [f32],
-    /// Empty if the optimiser starts afresh.
-    state: &'a [f32],
-}
-
-impl Change for Overwrite<'_> {
-    const READS_ROW: bool = false;
-
-    #[inline(always)]
-    fn apply<S: Simd>(&self, _: S, position: usize, weights: &mut [f32], state: &mut [f32], _: &mut [f32]) {
-        weights
-            .copy_from_slice(&self.values[self.rows[position] as usize * weights.len()..][..weights.len()]);
-        match self.state {
-            [] => state.fill(0.0),
-            all => state.copy_from_slice(&all[self.rows[position] as usize * state.len()..][..state.len()]),
+fn open_gpu(config: &ShardConfig, host: &Host) -> Result<Option<GpuTier>> {
+    let Some(spec) = &config.table.spec.caches.gpu else { return Ok(None) };
+    match GpuTier::open(spec, host) {
+        Ok(gpu) => Ok(Some(gpu)),
+        Err(error) if error.code == Code::InvalidConfig => Err(error.within("spec.caches.gpu")),
+        Err(error) if spec.optional => {
+            tracing::warn!("shard {} runs without its GPU cache: {error}", config.shard);
+            Ok(None)
+        }
+        Err(error) => {
+            let advice = "set optional: true to run without it";
+            Err(Code::InvalidConfig.error(format!("spec.caches.gpu: {error}; {advice}")))
         }
     }
 }
 
-pub struct Descend<'a> {
-    gradients: Gradients<'a>,
-    step: Step,
-}
-
-impl Change for Descend<'_> {
-    const READS_ROW: bool = true;
-
-    #[inline(always)]
-    fn apply<S: Simd>(
-        &self,
-        simd: S,
-        position: usize,
-        weights: &mut [f32],
-        state: &mut [f32],
-        scratch: &mut [f32],
-    ) {
-        self.step.apply(simd, self.gradients.sum(simd, position, scratch), weights, state);
-    }
-}
-
 impl Stack {
-    pub fn new(config: &ShardConfig, store: Store, rows: u64) -> Result<Self> {
-        let host = Host::new(config, store, rows)?;
-        let Some(spec) = &config.table.spec.caches.gpu else { return Ok(Self { gpu: None, host }) };
-        let gpu = match GpuTier::open(spec, &host) {
-            Ok(gpu) => Some(gpu),
-            Err(error) if error.code == Code::InvalidConfig => return Err(error.within("spec.caches.gpu")),
-            Err(error) if spec.optional => {
-                tracing::warn!("shard {} runs without its GPU cache: {error}", config.shard);
-                None
-            }
-            Err(error) => {
-                let advice = "set optional: true to run without it";
-                return Err(Code::InvalidConfig.error(format!("spec.caches.gpu: {error}; {advice}")));
-            }
-        };
-        Ok(Self { gpu, host })
+    pub fn new(config: &ShardConfig, plan: &Plan, store: Store, rows: u64) -> Result<Self> {
+        let paths = [("store".into(), store.path.clone())].into();
+        let host = Host::new(config, plan, store, rows)?;
+        let (gpu, caches) = (open_gpu(config, &host)?, &config.table.spec.caches);
+        let limits = [
+            gpu.as_ref().filter(|gpu| gpu.is_full_policy).map(|gpu| ("gpu", gpu.capacity() as u64)),
+            (caches.memory.policy == Policy::Full).then_some(("memory", plan.memory_rows)),
+            caches
+                .ssd
+                .as_ref()
+                .filter(|ssd| ssd.policy == Policy::Full)
+                .and(plan.ssd)
+                .map(|ssd| ("ssd", ssd.capacity)),
+        ];
+        let limit = limits.into_iter().flatten().min_by_key(|limit| limit.1);
+        let mut stack =
+            Self { gpu, host, limit, bulk_bytes: config.tuning.bulk_bytes, imported_bytes: 0.into(), paths };
+        stack.check_fits()?;
+        stack.warm_up(config, plan).map(|()| stack)
+    }
+
+    /// Fails if a tier that must hold the whole shard can't.
+    pub fn check_fits(&self) -> Result<()> {
+        let (rows, (tier, limit)) = (self.host.rows(), self.limit.unwrap_or(("", u64::MAX)));
+        ensure!(
+            rows <= limit,
+            InvalidConfig,
+            "spec.caches.{tier} has policy full and holds {limit} rows, but the shard has {rows}"
+        );
+        Ok(())
+    }
+
+    /// How many more rows the shard may get.
+    pub fn room(&self) -> u64 {
+        self.limit.map_or(u64::MAX, |(_, limit)| limit.saturating_sub(self.host.rows()))
     }
 
     pub fn lookup(&self, lookup: &Lookup, out: &mut [f32]) -> Result<()> {
@@ -108,28 +112,74 @@ impl Stack {
         ids.chunks(host.chunk_rows).try_for_each(|ids| host.load(ids))
     }
 
-    pub fn prepare<'a>(&self, write: &'a Write, step: Step) -> Prepared<'a> {
-        match write {
+    pub fn prepare<'a>(&self, write: &'a Write, step: Step, may_be_bulk: bool) -> Result<Prepared<'a>> {
+        let shape = self.host.shape;
+        Ok(match write {
+            // A tier with policy full has to get the rows too.
+            Write::Import(import)
+                if may_be_bulk
+                    && import.ids.len() * shape.bytes() >= self.bulk_bytes
+                    && self.limit.is_none() =>
+            {
+                Prepared::Bulk(self.write_bulk(import)?, 0)
+            }
             Write::Put { ids, values } | Write::Import(Import { ids, values, .. }) => {
                 let Distinct { ids, index_of } = Distinct::of(ids);
                 let mut rows = vec![0; ids.len()];
                 (0..).zip(index_of).for_each(|(row, index)| rows[index as usize] = row);
                 let state = if let Write::Import(import) = write { &import.state[..] } else { &[] };
-                Prepared::Put(ids, Overwrite { rows, values, state })
+                Prepared::Put(ids, Overwrite { shape, rows, values, state })
             }
             Write::Update(update) if self.gpu.as_ref().is_some_and(|gpu| gpu.fits(update)) => {
                 Prepared::GpuUpdate(update, step)
             }
-            Write::Update(update) => Prepared::Update(Descend { gradients: Gradients::group(update), step }),
+            Write::Update(update) => {
+                Prepared::Update(Descend { shape, gradients: Gradients::group(update), step })
+            }
             Write::Delete { ids } => Prepared::Delete(Distinct::of(ids).ids),
+        })
+    }
+
+    /// The last step at which a write can be refused. The caller is the only writer.
+    pub fn admit(&self, write: &mut Prepared) -> Result<()> {
+        let ids: &[i64] = match write {
+            Prepared::Bulk(bulk, created) => return self.make_way(bulk).map(|count| *created = count),
+            Prepared::Delete(_) => return Ok(()),
+            Prepared::Put(ids, _) => ids,
+            Prepared::Update(update) => &update.gradients.ids,
+            Prepared::GpuUpdate(update, _) => &update.ids,
+        };
+        let Some((tier, limit)) = self.limit.filter(|_| ids.len() as u64 > self.room()) else {
+            return Ok(());
+        };
+        let mut rows = self.host.rows();
+        for ids in Distinct::of(ids).ids.chunks(self.chunk_rows()) {
+            rows += match &self.gpu {
+                Some(gpu) => gpu.count_absent(&self.host, ids)?,
+                None => ids.len() - self.host.existing(ids)?.len(),
+            } as u64;
         }
+        ensure!(
+            rows <= limit,
+            TooLarge,
+            "the write would give the shard {rows} rows, but spec.caches.{tier} has policy full and holds {limit}"
+        );
+        Ok(())
+    }
+
+    fn chunk_rows(&self) -> usize {
+        self.gpu.iter().map(GpuTier::stage_rows).fold(self.host.chunk_rows, usize::min)
     }
 
     /// One thread at a time. After a failure the write may be partly applied.
     pub fn apply(&self, write: &Prepared) -> Result<()> {
         let host = &self.host;
         match (write, &self.gpu) {
-            (Prepared::Put(ids, put), _) => self.on_host(ids, |range| host.change(ids, range, put)),
+            (Prepared::Put(ids, put), gpu) => {
+                self.on_host(ids, |range| host.change(ids, range, put))?;
+                gpu.iter().filter(|gpu| gpu.is_full_policy).try_for_each(|gpu| gpu.prefetch(host, ids))
+            }
+            (Prepared::Bulk(bulk, created), _) => self.apply_bulk(bulk, *created),
             (Prepared::Delete(ids), _) => self.on_host(ids, |range| host.delete(&ids[range])),
             (Prepared::Update(update), Some(gpu)) => self.update_in_pieces(gpu, update),
             (Prepared::Update(update), None) => {
@@ -144,8 +194,7 @@ impl Stack {
 
     fn on_host(&self, ids: &[i64], apply: impl Fn(Range<usize>) -> Result<()>) -> Result<()> {
         let host = &self.host;
-        let chunk_rows = self.gpu.iter().map(GpuTier::stage_rows).fold(host.chunk_rows, usize::min);
-        for range in chunks(ids.len(), chunk_rows) {
+        for range in chunks(ids.len(), self.chunk_rows()) {
             host.wait_for_room();
             match &self.gpu {
                 Some(gpu) => gpu.bypass(host, &ids[range.clone()], || apply(range))?,
@@ -157,7 +206,7 @@ impl Stack {
 
     /// An update too large for the GPU's scratch space is summed by id here, and so can be split.
     fn update_in_pieces(&self, gpu: &GpuTier, update: &Descend) -> Result<()> {
-        let (Descend { gradients, step }, dimension) = (update, self.host.shape.dimension);
+        let (Descend { gradients, step, .. }, dimension) = (update, self.host.shape.dimension);
         let (mut sums, mut scratch) = (Vec::new(), vec![0.0; dimension]);
         for range in chunks(gradients.ids.len(), gpu.stage_rows()) {
             sums.clear();
@@ -173,6 +222,7 @@ impl Stack {
 
     /// Fixes the contents of a cut, and gives its number of rows. No write is under way.
     pub fn begin_cut(&self) -> u64 {
+        self.imported_bytes.store(0, Relaxed);
         self.gpu.as_ref().map_or_else(|| self.host.begin_cut(), |gpu| gpu.begin_cut(&self.host))
     }
 
@@ -187,8 +237,14 @@ impl Stack {
     }
 
     pub fn stats(&self) -> BTreeMap<String, CacheStats> {
-        let gpu = self.gpu.iter().map(|gpu| ("gpu".into(), gpu.stats()));
-        gpu.chain([("memory".into(), self.host.stats())]).collect()
+        let gpu = self.gpu.iter().map(|gpu| ("gpu".into(), gpu.stats(&self.host)));
+        let ssd = self.host.ssd.get().map(|ssd| ("ssd".into(), ssd.stats()));
+        gpu.chain([("memory".into(), self.host.stats())]).chain(ssd).collect()
+    }
+
+    pub fn paths(&self) -> BTreeMap<String, String> {
+        let gpu = self.gpu.iter().map(|gpu| ("directStorage".into(), gpu.transport()));
+        self.paths.clone().into_iter().chain(gpu).collect()
     }
 }
 

@@ -1,11 +1,14 @@
-//! RocksDB. A key is the big-endian [`Key`], and a value is the row's little-endian float32s.
+//! RocksDB. A key is the big-endian [`Key`], and a value is the stored row.
 //! Rows arrive only as sorted files, so the memtable and the write-ahead log stay empty.
 
+use std::fs::File;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use embank_api::key::Key;
 use embank_api::{Code, Context, Result, ensure};
+use parking_lot::{MappedRwLockReadGuard, Mutex, RwLock, RwLockReadGuard};
 use rocksdb::checkpoint::Checkpoint;
 use rocksdb::{
     BlockBasedIndexType, BlockBasedOptions, Cache, DB, DBCompressionType, DEFAULT_COLUMN_FAMILY_NAME,
@@ -13,20 +16,46 @@ use rocksdb::{
 };
 
 use crate::config::Shape;
+use crate::durable::{self, at};
+use crate::system;
 
-/// Mostly for index and filter blocks: rows are cached above.
-const BLOCK_CACHE_BYTES: usize = 128 << 20;
+const DEFAULT_CACHE_BYTES: u64 = 32 << 20;
 const FILE_BYTES: u64 = 64 << 20;
 const COMPACT_AT_FILES: i32 = 20;
 /// Every file in level 0 costs each read a filter check, and ingestion has no stall of its own.
 const STALL_AT_FILES: u64 = 48;
+/// RocksDB can't cache indexes and filters without the rows' blocks, which are cached better above.
+/// When only some reads may add to the cache, those blocks push out far less.
+const READS_PER_CACHING_READ: u64 = 8;
+/// The file that holds [`Store::contents`].
+const CONTENTS: &str = "CONTENTS";
 
 pub struct Store {
-    db: DB,
+    /// Empty only if RocksDB failed and can't be opened again yet.
+    db: RwLock<Option<DB>>,
     options: Options,
+    folder: PathBuf,
     row_bytes: usize,
-    /// Where the next sorted file is written.
-    incoming: PathBuf,
+    contents: Mutex<Option<String>>,
+    reads: AtomicU64,
+    files: AtomicU64,
+    /// How it reads, in words.
+    pub path: String,
+}
+
+/// A file of rows that is ready to be ingested. Dropping it removes this name for it.
+pub struct SortedFile(PathBuf);
+
+impl SortedFile {
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl Drop for SortedFile {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.0);
+    }
 }
 
 fn checked<T>(result: Result<T, rocksdb::Error>, doing: &str) -> Result<T> {
@@ -34,15 +63,17 @@ fn checked<T>(result: Result<T, rocksdb::Error>, doing: &str) -> Result<T> {
     result.or_code(if corrupt { Code::Corrupt } else { Code::Unavailable }, doing)
 }
 
-fn options() -> Options {
+fn options(cache_bytes: u64) -> Options {
     let mut table = BlockBasedOptions::default();
-    table.set_block_cache(&Cache::new_hyper_clock_cache(BLOCK_CACHE_BYTES, 0));
-    table.set_bloom_filter(10.0, false);
+    table.set_block_cache(&Cache::new_hyper_clock_cache(cache_bytes as usize, 0));
+    // A read passes some twenty filters, and each false hit is a read of the disk.
+    table.set_bloom_filter(14.0, false);
     // In partitions and in the cache, so that memory doesn't grow with the table.
     table.set_index_type(BlockBasedIndexType::TwoLevelIndexSearch);
     table.set_partition_filters(true);
     table.set_cache_index_and_filter_blocks(true);
     table.set_pin_l0_filter_and_index_blocks_in_cache(true);
+    table.set_index_block_restart_interval(8);
 
     let mut options = Options::default();
     options.set_block_based_table_factory(&table);
@@ -53,62 +84,120 @@ fn options() -> Options {
     options.set_level_zero_file_num_compaction_trigger(COMPACT_AT_FILES);
     options.set_level_zero_slowdown_writes_trigger(2 * STALL_AT_FILES as i32);
     options.set_level_zero_stop_writes_trigger(2 * STALL_AT_FILES as i32);
+    // With direct IO, a compaction has a buffer of this size for each file in level 0.
+    options.set_compaction_readahead_size(512 << 10);
     // A whole file reaching the disk at once would hold up the journal's syncs.
     options.set_bytes_per_sync(1 << 20);
-    options.set_max_open_files(512);
+    options.set_max_open_files(4096);
     options.set_log_level(LogLevel::Warn);
     options.set_keep_log_file_num(1);
     options
 }
 
-/// Two large shards would use up the usual soft limit of 1024.
-#[allow(unsafe_code)]
-fn raise_open_file_limit() {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: both calls get a valid struct.
-    unsafe {
-        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
-            limit.rlim_cur = limit.rlim_cur.max(limit.rlim_max.min(1 << 20));
-            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
-        }
+fn open_db(options: &Options, folder: &Path, writable: bool) -> Result<DB> {
+    system::raise_open_file_limit();
+    let family = [(DEFAULT_COLUMN_FAMILY_NAME, options.clone())];
+    match writable {
+        true => checked(DB::open_cf_with_opts(options, folder, family), "opening RocksDB"),
+        false => checked(
+            DB::open_cf_with_opts_for_read_only(options, folder, family, false),
+            "opening a checkpoint",
+        ),
     }
 }
 
 impl Store {
     pub fn create(folder: &Path, shape: Shape) -> Result<Self> {
-        let mut options = options();
+        let mut options = options(DEFAULT_CACHE_BYTES);
         options.create_if_missing(true);
-        Self::open_with(options, folder, shape)
+        Self::open_with(options, folder, shape, true)
     }
 
-    pub fn open(folder: &Path, shape: Shape) -> Result<Self> {
-        Self::open_with(options(), folder, shape)
+    pub fn open(folder: &Path, shape: Shape, cache_bytes: u64, direct_io: bool) -> Result<Self> {
+        let probe =
+            || File::open(folder.join("CURRENT")).and_then(|file| system::reopen_direct(&file, false));
+        let (direct, path) = match direct_io.then(probe) {
+            None => (false, "through the page cache".into()),
+            Some(Ok(_)) => (true, "direct IO".into()),
+            Some(Err(error)) => {
+                (false, format!("through the page cache, since direct IO is refused: {error}"))
+            }
+        };
+        let mut options = options(cache_bytes);
+        options.set_use_direct_reads(direct);
+        options.set_use_direct_io_for_flush_and_compaction(direct);
+        Self::open_with(options, folder, shape, true).map(|store| Self { path, ..store })
     }
 
     /// Writes nothing to the folder, so any number of processes may do this at once.
     pub fn open_read_only(folder: &Path, shape: Shape) -> Result<Self> {
-        raise_open_file_limit();
-        let mut options = options();
+        let mut options = options(DEFAULT_CACHE_BYTES);
         // With every file open from the start, a reader outlives the checkpoint's removal.
         options.set_max_open_files(-1);
-        let family = [(DEFAULT_COLUMN_FAMILY_NAME, options.clone())];
-        let db = DB::open_cf_with_opts_for_read_only(&options, folder, family, false);
-        let db = checked(db, "opening a checkpoint")?;
-        Ok(Self { db, options, row_bytes: shape.bytes(), incoming: folder.join("incoming") })
+        Self::open_with(options, folder, shape, false)
     }
 
-    fn open_with(options: Options, folder: &Path, shape: Shape) -> Result<Self> {
-        raise_open_file_limit();
-        let family = [(DEFAULT_COLUMN_FAMILY_NAME, options.clone())];
-        let db = checked(DB::open_cf_with_opts(&options, folder, family), "opening RocksDB")?;
-        Ok(Self { db, options, row_bytes: shape.bytes(), incoming: folder.join("incoming") })
+    fn open_with(options: Options, folder: &Path, shape: Shape, writable: bool) -> Result<Self> {
+        Ok(Self {
+            db: RwLock::new(Some(open_db(&options, folder, writable)?)),
+            options,
+            folder: folder.into(),
+            row_bytes: shape.bytes(),
+            contents: Mutex::new(
+                std::fs::read_to_string(folder.join(CONTENTS)).ok().filter(|name| name.len() == 32),
+            ),
+            reads: AtomicU64::new(0),
+            files: AtomicU64::new(0),
+            path: String::new(),
+        })
+    }
+
+    fn db(&self) -> Result<MappedRwLockReadGuard<'_, DB>> {
+        let closed = |_| Code::Unavailable.error("RocksDB failed, and can't be opened again yet");
+        RwLockReadGuard::try_map(self.db.read(), Option::as_ref).map_err(closed)
+    }
+
+    /// RocksDB keeps an error, such as a full disk, until it is opened again. Where that fails too,
+    /// it stays open for reading.
+    fn change(&self, doing: &str, change: impl Fn(&DB) -> Result<(), rocksdb::Error>) -> Result<()> {
+        let is_sound = |db: &DB| db.property_int_value(properties::BACKGROUND_ERRORS) == Ok(Some(0));
+        if self.db().is_ok_and(|db| is_sound(&db) && change(&db).is_ok()) {
+            return Ok(());
+        }
+        let mut db = self.db.write();
+        *db = None;
+        match open_db(&self.options, &self.folder, true) {
+            Ok(reopened) => checked(change(db.insert(reopened)), doing),
+            Err(error) => {
+                *db = open_db(&self.options, &self.folder, false).ok();
+                Err(error)
+            }
+        }
+    }
+
+    /// A random name for exactly these rows, which copies of the store share. There is none from a
+    /// change until the next copy is made.
+    pub fn contents(&self) -> Option<String> {
+        self.contents.lock().clone()
+    }
+
+    /// The size of the store's volume, and its free bytes.
+    pub fn volume_bytes(&self) -> (u64, u64) {
+        File::open(&self.folder).and_then(|folder| system::volume_bytes(&folder)).unwrap_or_default()
     }
 
     /// Calls `found` with the position and bytes of each of the sorted keys that has a row.
     pub fn read(&self, keys: impl Iterator<Item = Key>, mut found: impl FnMut(usize, &[u8])) -> Result<()> {
-        let keys: Vec<_> = keys.map(|key| key.0.to_be_bytes()).collect();
-        let family = self.db.cf_handle(DEFAULT_COLUMN_FAMILY_NAME).expect("opened with this family");
-        for (position, value) in self.db.batched_multi_get_cf(family, &keys, true).into_iter().enumerate() {
+        let (db, keys) = (self.db()?, Vec::from_iter(keys.map(|key| key.0.to_be_bytes())));
+        let family = db.cf_handle(DEFAULT_COLUMN_FAMILY_NAME).expect("opened with this family");
+        let mut options = ReadOptions::default();
+        // Hashed, so that the same stretch of keys doesn't always get the turn.
+        options.fill_cache(
+            Key::of(self.reads.fetch_add(1, Relaxed) as i64).0.is_multiple_of(READS_PER_CACHING_READ),
+        );
+        for (position, value) in
+            db.batched_multi_get_cf_opt(family, &keys, true, &options).into_iter().enumerate()
+        {
             if let Some(value) = checked(value, "reading RocksDB")? {
                 found(position, self.whole(&value)?);
             }
@@ -120,8 +209,9 @@ impl Store {
     pub fn scan(&self, first: Key, mut visit: impl FnMut(Key, &[f32]) -> bool) -> Result<()> {
         let mut read_options = ReadOptions::default();
         read_options.fill_cache(false);
-        read_options.set_readahead_size(1 << 20);
-        let mut rows = self.db.raw_iterator_opt(read_options);
+        read_options.set_readahead_size(512 << 10);
+        let db = self.db()?;
+        let mut rows = db.raw_iterator_opt(read_options);
         rows.seek(first.0.to_be_bytes());
         // RocksDB's values aren't aligned.
         let mut row = vec![0.0; self.row_bytes / size_of::<f32>()];
@@ -144,16 +234,24 @@ impl Store {
 
     /// Whether compaction must catch up before more is ingested.
     pub fn is_behind(&self) -> Result<bool> {
-        let property =
-            |name: &properties::PropName| checked(self.db.property_int_value(name), "asking RocksDB");
-        // After a failed compaction nothing would catch up, and ingesting reports the cause.
-        let healthy = property(properties::BACKGROUND_ERRORS)? == Some(0);
-        Ok(healthy && property(&properties::num_files_at_level(0))? >= Some(STALL_AT_FILES))
+        let Ok(db) = self.db() else { return Ok(false) };
+        let property = |name: &properties::PropName| checked(db.property_int_value(name), "asking RocksDB");
+        // After a failed compaction nothing would catch up, and ingesting deals with the cause.
+        let is_compacting = property(properties::NUM_RUNNING_COMPACTIONS)? != Some(0);
+        Ok(is_compacting && property(&properties::num_files_at_level(0))? >= Some(STALL_AT_FILES))
     }
 
-    /// Adds at least one row or delete, sorted by key, as one durable file. One thread at a time.
-    pub fn ingest<'a>(&self, sorted: impl Iterator<Item = (Key, Option<&'a [f32]>)>) -> Result<()> {
-        self.ingest_with(|file| {
+    fn new_file(&self) -> Result<SortedFile> {
+        let path = self.folder.join(format!("incoming-{}", self.files.fetch_add(1, Relaxed)));
+        durable::remove(&path).map(|()| SortedFile(path))
+    }
+
+    /// Writes at least one row or delete, sorted by key, durably.
+    pub fn write_file<'a>(
+        &self,
+        sorted: impl Iterator<Item = (Key, Option<&'a [f32]>)>,
+    ) -> Result<SortedFile> {
+        self.write_file_with(|file| {
             for (key, row) in sorted {
                 match row {
                     Some(row) => file.put(key.0.to_be_bytes(), bytemuck::cast_slice::<f32, u8>(row))?,
@@ -164,23 +262,31 @@ impl Store {
         })
     }
 
-    fn ingest_with(
+    fn write_file_with(
         &self,
         write: impl FnOnce(&mut SstFileWriter) -> Result<(), rocksdb::Error>,
-    ) -> Result<()> {
-        // A failed attempt may have left this name as a second link to a live file.
-        crate::durable::remove(&self.incoming)?;
-        let mut file = SstFileWriter::create(&self.options);
-        let written = file.open(&self.incoming).and_then(|()| write(&mut file)).and_then(|()| file.finish());
-        checked(written, "writing rows for RocksDB")?;
+    ) -> Result<SortedFile> {
+        let (sorted, mut file) = (self.new_file()?, SstFileWriter::create(&self.options));
+        let written = file.open(sorted.path()).and_then(|()| write(&mut file)).and_then(|()| file.finish());
+        checked(written, "writing rows for RocksDB").map(|()| sorted)
+    }
+
+    /// Another name for a file that [`Self::write_file`] once made.
+    pub fn link_file(&self, path: &Path) -> Result<SortedFile> {
+        let file = self.new_file()?;
+        at(path, std::fs::hard_link(path, file.path())).map(|()| file)
+    }
+
+    pub fn ingest(&self, file: &SortedFile) -> Result<()> {
+        *self.contents.lock() = None;
         let mut options = IngestExternalFileOptions::default();
         options.set_move_files(true);
-        checked(self.db.ingest_external_file_opts(&options, vec![&self.incoming]), "adding rows to RocksDB")
+        self.change("adding rows to RocksDB", |db| db.ingest_external_file_opts(&options, vec![file.path()]))
     }
 
     /// Adds the rows in `range` of the store in `source`, and counts them.
     pub fn copy_from(&self, source: &Path, range: &RangeInclusive<Key>) -> Result<u64> {
-        let source = checked(DB::open_for_read_only(&options(), source, false), "opening a checkpoint")?;
+        let source = open_db(&options(DEFAULT_CACHE_BYTES), source, false)?;
         let mut read_options = ReadOptions::default();
         read_options.fill_cache(false);
         let mut rows = source.raw_iterator_opt(read_options);
@@ -189,7 +295,7 @@ impl Store {
         let wanted = |key: &[u8]| key <= &last[..];
         let mut count = 0;
         while rows.key().is_some_and(wanted) {
-            self.ingest_with(|file| {
+            self.ingest(&self.write_file_with(|file| {
                 while let Some((key, row)) =
                     rows.item().filter(|item| wanted(item.0) && file.file_size() < FILE_BYTES)
                 {
@@ -198,18 +304,18 @@ impl Store {
                     rows.next();
                 }
                 Ok(())
-            })?;
+            })?)?;
         }
         checked(rows.status(), "reading a checkpoint")?;
         Ok(count)
     }
 
-    /// Makes `folder` a durable, hard-linked copy.
+    /// Makes `folder` a durable, hard-linked copy. Nothing is ingested meanwhile.
     pub fn link_into(&self, folder: &Path) -> Result<()> {
-        crate::durable::remove(folder)?;
-        checked(
-            Checkpoint::new(&self.db).and_then(|copier| copier.create_checkpoint(folder)),
-            "linking RocksDB's files",
-        )
+        durable::remove(folder)?;
+        self.change("linking RocksDB's files", |db| Checkpoint::new(db)?.create_checkpoint(folder))?;
+        let name = || format!("{:016x}{:016x}", system::random(), system::random());
+        let contents = self.contents.lock().get_or_insert_with(name).clone();
+        durable::write(&folder.join(CONTENTS), contents.as_bytes())
     }
 }

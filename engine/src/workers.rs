@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 /// RocksDB reads one block at a time, so its queue depth comes from threads.
-const READ_THREADS: usize = 16;
+const READ_THREADS: usize = 48;
 /// Below this many numbers a part is done sooner than a sleeping thread wakes.
 const MIN_NUMBERS_PER_THREAD: usize = 1 << 17;
 const SPIN_TIME: Duration = Duration::from_micros(200);
@@ -23,7 +23,7 @@ impl Workers {
     /// `threads` limits the cores that one request uses. The default is all of them.
     pub fn new(threads: Option<NonZero<usize>>) -> Result<Self> {
         let threads = threads.or(std::thread::available_parallelism().ok()).map_or(1, NonZero::get);
-        Ok(Self { compute: Pool::new("compute", threads)?, reads: Pool::new("read", READ_THREADS)? })
+        Ok(Self { compute: Pool::new("compute", threads, 8)?, reads: Pool::new("read", READ_THREADS, 1)? })
     }
 
     /// How many of `rows` to put in each part of a batch.
@@ -38,14 +38,16 @@ impl Workers {
 pub(crate) struct Pool {
     /// One fewer than the pool's threads, since the caller works too.
     helpers: Option<ThreadPool>,
+    /// How many parts are worth waking one for.
+    parts_per_helper: usize,
 }
 
 impl Pool {
-    fn new(name: &'static str, threads: usize) -> Result<Self> {
+    fn new(name: &'static str, threads: usize, parts_per_helper: usize) -> Result<Self> {
         let builder =
             ThreadPoolBuilder::new().num_threads(threads - 1).thread_name(move |_| format!("embank-{name}"));
         let helpers = (threads > 1).then(|| builder.build()).transpose();
-        Ok(Self { helpers: helpers.or_code(Code::Unavailable, "starting threads")? })
+        Ok(Self { helpers: helpers.or_code(Code::Unavailable, "starting threads")?, parts_per_helper })
     }
 
     pub fn threads(&self) -> usize {
@@ -75,7 +77,7 @@ impl Pool {
         let Some(helpers) = self.helpers.as_ref().filter(|_| parts.len() > 1) else {
             return parts.into_iter().map(work).for_each(done);
         };
-        let helper_count = helpers.current_num_threads().min(parts.len().div_ceil(8));
+        let helper_count = helpers.current_num_threads().min(parts.len().div_ceil(self.parts_per_helper));
         let remaining = Mutex::new(parts.into_iter());
         let take_turns = || std::iter::from_fn(|| remaining.lock().next()).map(&work);
         helpers.in_place_scope(|scope| {

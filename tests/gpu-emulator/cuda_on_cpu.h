@@ -48,6 +48,8 @@ inline unsigned __ballot_sync(unsigned mask, bool yes) {
 }
 
 inline void __syncwarp(unsigned mask) { meet(mask, 0); }
+inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+inline uint32_t __float_as_uint(float number) { return __builtin_bit_cast(uint32_t, number); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return (unsigned __int128)a * b >> 64; }

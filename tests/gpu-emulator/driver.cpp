@@ -3,7 +3,7 @@
 // ordering of streams. `make test-gpu` runs the same tests on a real card.
 //
 // EMULATED_DRIVER_VERSION and EMULATED_FREE_BYTES set what it reports. While the file named by
-// EMULATED_LOSS_FILE exists, the device is lost.
+// EMULATED_LOSS_FILE exists, the device is lost. Linked as libcufile.so.0, it stands in for cuFile too.
 #include <dlfcn.h>
 #include <setjmp.h>
 #include <ucontext.h>
@@ -14,6 +14,7 @@
 #include <mutex>
 
 #include "cuda_on_cpu.h"
+#include "cufile.h"
 #include "kernels.cu"
 
 namespace {

@@ -9,8 +9,8 @@ mod tiers;
 pub use bytes::ByteSize;
 pub use checkpoints::{Checkpoints, ObjectStore, RestoreFrom, Schedule};
 pub use kubernetes::{Access, DeletionPolicy, FinalCheckpoint, PodMetadata, PodSettings, Storage};
-pub use maths::{Initializer, InitializerKind, Optimizer, OptimizerKind};
-pub use tiers::{Budget, Caches, GpuCache, MemoryCache, Policy};
+pub use maths::{Dtype, Initializer, InitializerKind, Optimizer, OptimizerKind};
+pub use tiers::{Budget, Caches, DirectStorage, GpuCache, MemoryCache, Policy, SsdCache, StoreCache};
 
 use serde::{Deserialize, Serialize};
 
@@ -27,7 +27,7 @@ pub struct TableSpec {
     /// Numbers in a row, from 1 to 4096. Can't change.
     #[cfg_attr(feature = "schema", schemars(range(min = 1, max = MAX_DIMENSION)))]
     pub dimension: u32,
-    /// How the numbers are stored. Can't change.
+    /// How the weights are stored: `float32`, `float16` or `bfloat16`. Can't change.
     #[serde(default)]
     pub dtype: Dtype,
     /// How many parts the table is split into, from 1 to 1024. Each runs in a pod of its own.
@@ -73,14 +73,6 @@ fn one() -> u32 {
     1
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(rename_all = "camelCase")]
-pub enum Dtype {
-    #[default]
-    Float32,
-}
-
 /// `journal` keeps every acknowledged write. `checkpoint` logs nothing, and a crash returns the
 /// shard to its last checkpoint or clean stop.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -109,6 +101,7 @@ impl TableSpec {
         self.initializer.validate().map_err(|error| error.within("spec.initializer"))?;
         self.optimizer.validate().map_err(|error| error.within("spec.optimizer"))?;
         self.caches.validate()?;
+        crate::plan::Plan::of(self)?;
         self.checkpoints.validate().map_err(|error| error.within("spec.checkpoints"))?;
         if let Some(source) = &self.restore_from {
             source.validate().map_err(|error| error.within("spec.restoreFrom"))?;
@@ -133,6 +126,14 @@ pub struct RowLayout {
     pub dtype: Dtype,
     pub optimizer: OptimizerKind,
     pub initializer: Initializer,
+}
+
+impl RowLayout {
+    /// The weights and the optimiser's state, as stored.
+    pub fn row_bytes(&self) -> usize {
+        let dimension = self.dimension as usize;
+        (self.dtype.words(dimension) + self.optimizer.state_len(dimension)) * size_of::<f32>()
+    }
 }
 
 /// The first field that differs between two values of one struct, as (name, left, right).

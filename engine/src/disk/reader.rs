@@ -58,7 +58,7 @@ impl SnapshotReader {
         let keys = ids.iter().map(|&id| Key::of(id)).zip(0_usize..);
         let mut own: Vec<_> = keys.filter(|(key, _)| key.shard(*shards) == *shard).collect();
         own.sort_unstable();
-        let (initial, mut row) = (Initial::new(&layout.initializer), vec![0.0; self.shape.width()]);
+        let (initial, mut row) = (Initial::new(layout), vec![0.0; self.shape.width()]);
         // In batches, since RocksDB pins a block for each row until its batch ends.
         for batch in own.chunks(4096) {
             let mut found = vec![false; batch.len()];

@@ -1,8 +1,10 @@
 //! The kernels' names and their one argument. `kernels/args.cuh` explains the fields.
 
 use bytemuck::{Pod, Zeroable};
+use embank_api::spec::{Dtype, OptimizerKind};
 
 use super::driver::Address;
+use crate::maths::Settings;
 
 pub const PIECE_TERMS: usize = 64;
 pub const GATHER_ROWS: usize = 4;
@@ -10,47 +12,45 @@ pub const CLEAN: u32 = 1;
 /// This and the number after it take turns at meaning dirty and marked.
 pub const FIRST_DIRTY: u32 = 2;
 
-pub const KERNELS: [&str; 17] = [
-    "locate",
-    "locate_distinct",
-    "reserve_terms",
-    "place_terms",
-    "choose_victims",
-    "hand_over",
-    "admit",
-    "report",
-    "mark_dirty",
-    "gather_1",
-    "gather_4",
-    "pool_1",
-    "pool_4",
-    "sum_pieces_1",
-    "sum_pieces_4",
-    "step_1",
-    "step_4",
+#[rustfmt::skip]
+pub const KERNELS: [&str; 27] = [
+    "locate", "locate_distinct", "reserve_terms", "place_terms", "screen", "choose_victims", "hand_over",
+    "admit", "report", "mark_dirty", "count_dirty", "pack_records", "unpack_records",
+    "sum_pieces_1", "sum_pieces_4",
+    "gather_1", "gather_4", "gather_half_1", "gather_half_4",
+    "pool_1", "pool_4", "pool_half_1", "pool_half_4",
+    "step_1", "step_4", "step_half_1", "step_half_4",
 ];
 
-/// Each is its place in [`KERNELS`]. From `Gather` on, the next place has its `float4` twin.
+/// Each is its place in [`KERNELS`]. From `SumPieces` on, the next place has its twin for four numbers
+/// at once, and from `Gather` on, the two after that are for half precision.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Kernel {
-    Locate = 0,
-    LocateDistinct = 1,
-    ReserveTerms = 2,
-    PlaceTerms = 3,
-    ChooseVictims = 4,
-    HandOver = 5,
-    Admit = 6,
-    Report = 7,
-    MarkDirty = 8,
-    Gather = 9,
-    Pool = 11,
-    SumPieces = 13,
-    Step = 15,
+    Locate,
+    LocateDistinct,
+    ReserveTerms,
+    PlaceTerms,
+    Screen,
+    ChooseVictims,
+    HandOver,
+    Admit,
+    Report,
+    MarkDirty,
+    CountDirty,
+    PackRecords,
+    UnpackRecords,
+    SumPieces,
+    Gather = 15,
+    Pool = 19,
+    Step = 23,
 }
 
 impl Kernel {
     pub fn number(self, args: &Args) -> usize {
-        self as usize + usize::from(self >= Self::Gather && args.has_float4_rows())
+        let is_half = self >= Self::Gather && args.dtype != Dtype::Float32 as u32;
+        self as usize
+            + usize::from(self >= Self::SumPieces && args.has_float4_rows())
+            + 2 * usize::from(is_half)
     }
 }
 
@@ -74,6 +74,7 @@ pub struct Args {
     pub state: Address,
     pub slot_ids: Address,
     pub slot_dirt: Address,
+    pub ghosts: Address,
 
     pub leader_table: Address,
     pub refs: Address,
@@ -92,6 +93,7 @@ pub struct Args {
 
     pub staged: Address,
     pub candidates: Address,
+    pub screened: Address,
     pub victims: Address,
     pub outbox_ids: Address,
     pub outbox_dirt: Address,
@@ -104,12 +106,15 @@ pub struct Args {
     pub slots: Address,
 
     pub salt: u64,
+    pub record_salt: u64,
     pub ticket: u64,
     pub checked: u64,
     pub index_len: u32,
     pub capacity: u32,
     pub stage_rows: u32,
     pub dimension: u32,
+    pub dtype: u32,
+    pub weight_len: u32,
     pub state_len: u32,
     pub lane_bits: u32,
     pub max_heat: u32,
@@ -124,17 +129,22 @@ pub struct Args {
     pub evict: u32,
     pub new_dirt: u32,
     pub optimizer: u32,
-    pub learning_rate: f32,
-    pub eps: f32,
+    pub settings: Settings,
 }
 
-const _: () = assert!(size_of::<Args>() == 344, "keep in step with kernels/args.cuh");
+const _: () = assert!(size_of::<Args>() == 408, "keep in step with kernels/args.cuh");
 
 impl Args {
     /// Whether every row that the launch touches is whole, aligned `float4`s.
     fn has_float4_rows(&self) -> bool {
-        let staged_state = if self.window_count > 0 { self.state_len } else { 0 };
-        self.dimension.is_multiple_of(4) && staged_state.is_multiple_of(4) && self.rows.is_multiple_of(16)
+        // Adam's state has an odd length. The optimiser is set only in an update.
+        let state_len = if self.window_count > 0 || self.optimizer == OptimizerKind::Adam as u32 {
+            self.state_len
+        } else {
+            0
+        };
+        [self.dimension, self.weight_len, state_len].iter().all(|len| len.is_multiple_of(4))
+            && self.rows.is_multiple_of(16)
     }
 
     /// The threads of that many groups.

@@ -2,13 +2,16 @@
 
 use embank_api::Result;
 use embank_api::request::Missing;
-use embank_api::spec::OptimizerKind;
+use embank_api::spec::Policy;
 
 use super::Session;
 use super::args::{Args, Counters, GATHER_ROWS, Kernel};
 use super::driver::Address;
 use super::layout::most_pieces;
 use crate::maths::Step;
+
+/// A trainer's lookup is soon followed by the update of the same rows, so those are always cached.
+const LOOKUPS_OF_A_TRAINER: u32 = 8;
 
 /// A request whose arrays are in GPU memory.
 #[derive(Clone, Copy, Default)]
@@ -23,6 +26,8 @@ pub struct Batch {
     pub rows: Address,
     /// Whether the host has validated it.
     pub checked: bool,
+    /// An update with more misses is declined, since each might be a new row.
+    pub most_misses: Option<u64>,
 }
 
 #[derive(PartialEq)]
@@ -98,29 +103,32 @@ impl Session<'_> {
         self.locate(Kernel::Locate, kernel, args.threads(groups), &args)?;
         let Some(missed) = self.collect_misses(&args, false)? else { return Ok(Verdict::Declined) };
         self.count(&args, &missed);
+        let cache = &mut *self.cache;
+        cache.lookups_since_update = cache.lookups_since_update.saturating_add(1);
+        let may_screen =
+            cache.policy == Policy::Frequency && cache.lookups_since_update > LOOKUPS_OF_A_TRAINER;
         for (window, ids) in self.windows(&args, &missed) {
             let absent = self.stage(ids, missing)?;
             self.queue.launch(kernel, args.threads(groups), &window)?;
-            self.admit_existing(&window, &absent)?;
+            self.admit_existing(&window, &absent, may_screen)?;
         }
         Ok(Verdict::Done)
     }
 
     pub fn update(&mut self, batch: &Batch, step: Step) -> Result<Verdict> {
         let Some(args) = self.args_for(batch) else { return Ok(Verdict::Declined) };
-        let optimizer = match step.kind {
-            OptimizerKind::Sgd => 0,
-            OptimizerKind::Adagrad => 1,
-            OptimizerKind::RowwiseAdagrad => 2,
-        };
-        let args = Args { optimizer, learning_rate: step.learning_rate, eps: step.eps, ..args };
+        let args = Args { optimizer: step.kind as u32, settings: step.settings, ..args };
+        self.cache.lookups_since_update = 0;
         let count = batch.id_count;
         self.locate(Kernel::LocateDistinct, Kernel::ReserveTerms, count, &args)?;
         self.queue.launch(Kernel::PlaceTerms, count, &args)?;
         self.queue.launch(Kernel::SumPieces, args.threads(most_pieces(count)), &args)?;
         // Saving marked rows uses the counters, which must be read and cleared before.
-        let early = self.cache.unswept.map(|_| self.collect_misses(&args, true)).transpose()?;
-        if let Some(Some(_)) = early {
+        let most_misses = batch.most_misses.unwrap_or(u64::MAX);
+        let looks_first = self.cache.unswept.is_some() || most_misses < count as u64;
+        let early = looks_first.then(|| self.collect_misses(&args, true)).transpose()?;
+        let early = early.map(|missed| missed.filter(|missed| missed.len() as u64 <= most_misses));
+        if matches!(early, Some(Some(_))) && self.cache.unswept.is_some() {
             self.hand_over(&Args { slots: args.refs, ..args })?;
         }
         if !matches!(early, Some(None)) {
@@ -163,6 +171,12 @@ impl Session<'_> {
         Ok((args, self.collect_misses(&args, false)?.unwrap_or_default()))
     }
 
+    pub fn count_dirty(&mut self) -> Result<u64> {
+        let words = self.cache.layout.capacity.div_ceil(16);
+        self.queue.launch(Kernel::CountDirty, words, &Args { count: words as u32, ..self.cache.args })?;
+        Ok(self.take_counters()?.handed.into())
+    }
+
     pub fn misses_of(&mut self, ids: &[i64]) -> Result<Vec<i64>> {
         Ok(self.locate_from_host(ids)?.1)
     }
@@ -171,7 +185,7 @@ impl Session<'_> {
         let (args, missed) = self.locate_from_host(ids)?;
         for (window, ids) in self.windows(&args, &missed) {
             let absent = self.stage(ids, Missing::Zeros)?;
-            self.admit_existing(&window, &absent)?;
+            self.admit_existing(&window, &absent, false)?;
         }
         Ok(())
     }

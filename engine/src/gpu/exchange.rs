@@ -3,9 +3,11 @@
 use bytemuck::Zeroable;
 use embank_api::Result;
 use embank_api::request::Missing;
+use embank_api::spec::Policy;
 
 use super::Session;
 use super::args::{Args, CLEAN, Counters, Kernel};
+use crate::config::Form;
 use crate::memory::Dirt;
 
 impl Session<'_> {
@@ -16,12 +18,17 @@ impl Session<'_> {
         self.queue.with_pinned(|queue, pinned| {
             let mut uploads = Ok(());
             // Each stretch crosses the bus while the host's threads gather the others.
-            let absent =
-                host.read_rows(ids, missing, width, &mut pinned[..ids.len() * width], |first, rows| {
+            let absent = host.read_rows(
+                ids,
+                missing,
+                Form::Stored,
+                &mut pinned[..ids.len() * width],
+                |first, rows| {
                     uploads = uploads
                         .clone()
                         .and_then(|()| queue.upload(staged + (first * host.shape.bytes()) as u64, rows));
-                });
+                },
+            );
             uploads?;
             absent.or_else(|error| queue.wait().and_then(|()| Err(refusal.insert(error).clone())))
         })
@@ -29,12 +36,13 @@ impl Session<'_> {
 
     /// Caches the staged rows of a lookup. Like every way out of a window, it leaves the pinned
     /// buffer free.
-    pub fn admit_existing(&mut self, window: &Args, absent: &[usize]) -> Result<()> {
+    pub fn admit_existing(&mut self, window: &Args, absent: &[usize], may_screen: bool) -> Result<()> {
         // Victims may be dirty, and a lookup never waits for the host to have room for them.
-        if absent.len() == window.window_count as usize || !self.host.has_room() {
+        let may_admit = self.cache.policy == Policy::Full || self.host.has_room();
+        if absent.len() == window.window_count as usize || !may_admit {
             return self.queue.wait();
         }
-        self.admit(window, absent, CLEAN).map(drop)
+        self.admit(window, absent, CLEAN, may_screen).map(drop)
     }
 
     /// Caches the staged rows of an update. Those that find no slot go back to the host.
@@ -42,37 +50,63 @@ impl Session<'_> {
         let host = self.host;
         host.store_rows(&[], &[], |_| Dirt::Dirty, created);
         host.wait_for_flusher();
-        let admitted = self.admit(window, &[], window.dirty)?;
+        let admitted = self.admit(window, &[], window.dirty, false)?;
         let from = window.staged + (admitted * host.shape.bytes()) as u64;
         self.send_to_host(from, &ids[admitted..], |_| Dirt::Dirty)
     }
 
-    /// Gives slots to as many staged rows as it can, in order, and says how many that was.
-    fn admit(&mut self, window: &Args, skipped: &[usize], new_dirt: u32) -> Result<usize> {
+    /// Gives slots to as many staged rows as it can, in order, and says how many that was. With
+    /// `may_screen`, a full cache takes an id only the second time, so that a scan leaves it as it was.
+    pub fn admit(
+        &mut self,
+        window: &Args,
+        skipped: &[usize],
+        new_dirt: u32,
+        may_screen: bool,
+    ) -> Result<usize> {
         let (capacity, hand) = (self.cache.layout.capacity, self.cache.hand);
-        if hand >= capacity && self.cache.args.max_heat == 0 {
+        let evicts = hand >= capacity && self.cache.policy != Policy::Full;
+        if evicts && self.cache.args.max_heat == 0 {
             // No row has heat yet, so victims would be chosen blindly.
             self.cache.args.max_heat = self.cache.max_heat;
             return self.queue.wait().map(|()| 0);
         }
-        let wanted = window.window_count as usize - skipped.len();
+        let mut wanted = window.window_count as usize - skipped.len();
         if !skipped.is_empty() {
             let mut skipped = skipped.iter().peekable();
             let others =
                 (0..window.window_count).filter(|&number| skipped.next_if_eq(&&(number as usize)).is_none());
             self.queue.upload(window.candidates, &Vec::from_iter(others))?;
         }
-        let candidates = if skipped.is_empty() { 0 } else { window.candidates };
-        // The first turn of the clock finds only free slots. Later ones also pass warm rows.
-        let span = if hand < capacity { wanted.min(capacity - hand) } else { capacity.min(2 * wanted) };
-        let sweep = Args { first_slot: (hand % capacity) as u32, count: span as u32, ..*window };
+        let mut candidates = if skipped.is_empty() { 0 } else { window.candidates };
+        if may_screen && evicts && self.cache.stats.rows as usize + wanted > capacity {
+            self.queue.launch(
+                Kernel::Screen,
+                wanted,
+                &Args { count: wanted as u32, candidates, ..*window },
+            )?;
+            (wanted, candidates) = (self.take_counters()?.victims as usize, window.screened);
+        }
+        // The first turn of the clock finds only free slots. Later ones also pass warm rows, and one
+        // that evicts nothing has to look everywhere.
+        let span = match (hand < capacity, evicts) {
+            (true, _) => wanted.min(capacity - hand),
+            (false, true) => capacity.min(2 * wanted),
+            (false, false) => capacity,
+        };
+        let sweep = Args {
+            first_slot: (hand % capacity) as u32,
+            count: span as u32,
+            evict: evicts.into(),
+            ..*window
+        };
         self.queue.launch(Kernel::ChooseVictims, span, &sweep)?;
         self.cache.hand += span;
         let count = wanted.min(self.take_counters()?.victims as usize);
 
         let chosen =
             Args { slots: window.victims, count: count as u32, evict: 1, new_dirt, candidates, ..*window };
-        if hand >= capacity {
+        if evicts {
             self.cache.stats.evictions += self.hand_over(&chosen)?;
         }
         self.queue.launch(Kernel::Admit, chosen.threads(count), &chosen)?;
@@ -80,7 +114,7 @@ impl Session<'_> {
         Ok(count)
     }
 
-    fn take_counters(&self) -> Result<Counters> {
+    pub fn take_counters(&self) -> Result<Counters> {
         let mut counters = [Counters::zeroed()];
         self.queue.download(self.cache.args.counters, &mut counters)?;
         self.queue.zero(self.cache.args.counters, size_of::<Counters>())?;

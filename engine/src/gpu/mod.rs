@@ -9,7 +9,9 @@
 //! of a cut, since the cut needs it too.
 
 mod args;
+mod bulk;
 mod compute;
+mod cufile;
 mod driver;
 mod exchange;
 mod layout;
@@ -19,24 +21,38 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::OnceLock;
 
 use embank_api::request::{Lookup, Missing, Update};
-use embank_api::spec::GpuCache;
+use embank_api::spec::{DirectStorage, GpuCache, Policy, TableSpec};
 use embank_api::status::CacheStats;
 use embank_api::{Code, Error, Result};
 use parking_lot::Mutex;
 
 use args::Args;
+pub use bulk::Records;
 pub use compute::{Batch, Verdict};
 pub use driver::Stream;
 use driver::{Device, Queue};
 use layout::{Inbox, Layout};
 
+use crate::Tuning;
+use crate::config::Shape;
 use crate::host::Host;
 use crate::maths::Step;
 use crate::memory::max_heat;
+use crate::timing::Timer;
+
+/// The bytes of GPU memory that a shard takes, and the rows that they hold.
+pub fn gpu_needs(spec: &TableSpec) -> Result<Option<(u64, u64)>> {
+    let Some(gpu) = &spec.caches.gpu else { return Ok(None) };
+    let layout = Layout::new(Shape::of(&spec.layout()), gpu.budget(), Tuning::of(spec).chunk_rows);
+    let layout = layout.map_err(|error| error.within("spec.caches.gpu"))?;
+    Ok(Some((layout.place(0).bytes as u64, layout.capacity as u64)))
+}
 
 pub struct GpuTier {
     pub name: String,
+    pub is_full_policy: bool,
     layout: Layout,
+    timer: Timer,
     inner: Mutex<(Device, Cache)>,
     /// After a CUDA error the dirty rows can't be trusted, or even read.
     failure: OnceLock<Error>,
@@ -53,6 +69,10 @@ struct Cache {
     hand: usize,
     /// During a cut, the first slot that may still be marked.
     unswept: Option<usize>,
+    policy: Policy,
+    lookups_since_update: u32,
+    direct_storage: DirectStorage,
+    transport: String,
     stats: CacheStats,
 }
 
@@ -69,7 +89,7 @@ impl GpuTier {
     pub fn open(spec: &GpuCache, host: &Host) -> Result<Self> {
         let layout = Layout::new(host.shape, spec.budget(), host.chunk_rows)?;
         // It carries ids too.
-        let pinned_bytes = (layout.stage_rows * layout.shape.bytes()).next_multiple_of(size_of::<i64>());
+        let pinned_bytes = layout.outbox_bytes().next_multiple_of(size_of::<i64>());
         let mut device = Device::open()?;
         let placed = layout.place(device.reserve(layout.place(0).bytes, pinned_bytes)?);
         let queue = device.begin(device.own_stream)?;
@@ -88,6 +108,13 @@ impl GpuTier {
             max_heat,
             hand: 0,
             unswept: None,
+            policy: spec.policy,
+            lookups_since_update: u32::MAX,
+            direct_storage: spec.direct_storage,
+            transport: match spec.direct_storage {
+                DirectStorage::Off => "pinned copies, since it is off".into(),
+                _ => "none so far, since there is no SSD file".into(),
+            },
             stats: CacheStats {
                 bytes: placed.bytes as u64,
                 capacity_rows: layout.capacity as u64,
@@ -96,6 +123,8 @@ impl GpuTier {
         };
         Ok(Self {
             name: device.name.clone(),
+            is_full_policy: spec.policy == Policy::Full,
+            timer: Timer::default(),
             layout,
             inner: Mutex::new((device, cache)),
             failure: OnceLock::new(),
@@ -106,8 +135,22 @@ impl GpuTier {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    pub fn stats(&self) -> CacheStats {
-        self.inner.lock().1.stats
+    pub fn capacity(&self) -> usize {
+        self.layout.capacity
+    }
+
+    pub fn stats(&self, host: &Host) -> CacheStats {
+        let dirty_rows = self.run(host, None, |session| session.count_dirty()).unwrap_or_default();
+        CacheStats { dirty_rows, latency: self.timer.latency(), ..self.inner.lock().1.stats }
+    }
+
+    /// How many of these distinct ids have no row in any tier.
+    pub fn count_absent(&self, host: &Host, ids: &[i64]) -> Result<usize> {
+        self.run(host, None, |session| {
+            session
+                .misses_of(ids)
+                .map(|missed| host.existing(&missed).map(|existing| missed.len() - existing.len()))
+        })?
     }
 
     fn run<T>(
@@ -131,6 +174,7 @@ impl GpuTier {
     }
 
     pub fn lookup(&self, host: &Host, lookup: &Lookup, out: &mut [f32]) -> Result<()> {
+        let _timing = self.timer.start();
         pieces::lookup(self, host, lookup, out)
     }
 
@@ -147,6 +191,7 @@ impl GpuTier {
 
     pub fn update(&self, host: &Host, update: &Update, step: Step) -> Result<()> {
         host.wait_for_room();
+        let _timing = self.timer.start();
         self.run(host, None, |session| session.update_from_host(update, step))
     }
 
@@ -174,11 +219,13 @@ impl GpuTier {
         batch: &Batch,
         missing: Missing,
     ) -> Result<Verdict> {
+        let _timing = self.timer.start();
         self.run(host, Some(stream), |session| session.lookup(batch, missing))
     }
 
     pub fn update_in_place(&self, host: &Host, stream: Stream, batch: &Batch, step: Step) -> Result<Verdict> {
         host.wait_for_room();
+        let _timing = self.timer.start();
         self.run(host, Some(stream), |session| session.update(batch, step))
     }
 

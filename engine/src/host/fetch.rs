@@ -1,4 +1,6 @@
-//! Gets the rows that the memory tier missed, from the queue or else from RocksDB.
+//! Gets the rows that the memory tier missed: from the queue, the SSD tier or else RocksDB.
+
+use std::sync::atomic::Ordering::Relaxed;
 
 use embank_api::Result;
 use embank_api::key::Key;
@@ -8,58 +10,97 @@ use crate::Moment;
 use crate::memory::Dirt;
 
 /// Fewer keys than this aren't worth waking a thread for.
-const MIN_KEYS_PER_READ: usize = 8;
+const MIN_KEYS_PER_READ: usize = 4;
 
 pub(super) struct Fetch {
     pub ids: Vec<i64>,
     /// One whole row for each id; zeros where there is none.
     pub numbers: Vec<f32>,
     pub found: Vec<bool>,
-    /// Positions in `ids` that only the store can answer for.
-    unanswered: Vec<(Key, usize)>,
-    retired: u64,
+    /// Positions in `ids` that only a disk can answer for. Afterwards, those that RocksDB was asked.
+    unanswered: Vec<usize>,
+    queue_version: u64,
+    ssd_version: u64,
+}
+
+impl Fetch {
+    pub fn row(&self, position: usize) -> &[f32] {
+        let width = self.numbers.len() / self.ids.len();
+        &self.numbers[position * width..][..width]
+    }
+
+    fn answer(&mut self, position: usize, row: &[f32]) {
+        self.numbers[position * row.len()..][..row.len()].copy_from_slice(row);
+        self.found[position] = true;
+    }
 }
 
 impl Host {
     /// The half that needs the lock, in the same hold in which the ids were missed.
     pub(super) fn begin_fetch(&self, tiers: &Tiers, ids: Vec<i64>) -> Fetch {
-        let width = self.shape.width();
-        let (mut numbers, mut found) = (vec![0.0; ids.len() * width], vec![false; ids.len()]);
-        let mut unanswered = Vec::new();
+        let mut fetch = Fetch {
+            numbers: vec![0.0; ids.len() * self.shape.width()],
+            found: vec![false; ids.len()],
+            ids,
+            unanswered: Vec::new(),
+            queue_version: tiers.queue.version(),
+            ssd_version: 0,
+        };
         // When every row is in memory, a miss is an id that has none.
         if tiers.memory.len() as u64 != tiers.rows {
-            for (position, &id) in ids.iter().enumerate() {
-                match tiers.queue.get(id) {
-                    Some(Some(row)) => {
-                        numbers[position * width..][..width].copy_from_slice(row);
-                        found[position] = true;
-                    }
+            for position in 0..fetch.ids.len() {
+                match tiers.queue.get(fetch.ids[position]) {
+                    Some(Some(row)) => fetch.answer(position, row),
                     Some(None) => {}
-                    None => unanswered.push((Key::of(id), position)),
+                    None => fetch.unanswered.push(position),
                 }
             }
         }
-        Fetch { ids, numbers, found, unanswered, retired: tiers.queue.retired() }
+        fetch
     }
 
     pub(super) fn finish_fetch(&self, fetch: &mut Fetch) -> Result<()> {
-        let (width, reads) = (self.shape.width(), &self.workers.reads);
-        fetch.unanswered.sort_unstable();
-        let part_len = fetch.unanswered.len().div_ceil(8 * reads.threads()).max(MIN_KEYS_PER_READ);
-        let parts = reads.map(fetch.unanswered.chunks(part_len), |part| -> Result<_> {
-            let (mut positions, mut numbers) = (Vec::new(), Vec::<f32>::new());
-            self.store.read(part.iter().map(|entry| entry.0), |at, row| {
-                positions.push(part[at].1);
-                numbers.extend(row.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)));
-            })?;
-            Ok((positions, numbers))
-        });
+        let mut unanswered = std::mem::take(&mut fetch.unanswered);
+        if let Some(ssd) = self.ssd.get().filter(|_| !unanswered.is_empty()) {
+            let ids = Vec::from_iter(unanswered.iter().map(|&position| fetch.ids[position]));
+            fetch.ssd_version = ssd.read(&self.workers, &ids, |at, row| fetch.answer(unanswered[at], row));
+            unanswered.retain(|&position| !fetch.found[position]);
+        }
+        let mut keys =
+            Vec::from_iter(unanswered.iter().map(|&position| (Key::of(fetch.ids[position]), position)));
+        fetch.unanswered = unanswered;
+        keys.sort_unstable();
+        self.read_store(&keys, |at, row| fetch.answer(keys[at].1, row))
+    }
+
+    /// Gives `found` the place among the sorted keys, and the row, of each that has one.
+    pub(super) fn read_store<T: Sync>(
+        &self,
+        keys: &[(Key, T)],
+        mut found: impl FnMut(usize, &[f32]),
+    ) -> Result<()> {
+        if keys.is_empty() {
+            return Ok(());
+        }
+        let _timing = self.store_latency.start();
+        self.store_reads.fetch_add(keys.len() as u64, Relaxed);
+        let reads = &self.workers.reads;
+        let part_len = keys.len().div_ceil(8 * reads.threads()).max(MIN_KEYS_PER_READ);
+        let parts =
+            reads.map((0..).step_by(part_len).zip(keys.chunks(part_len)), |(first, part)| -> Result<_> {
+                let (mut places, mut numbers) = (Vec::new(), Vec::<f32>::new());
+                self.store.read(part.iter().map(|entry| entry.0), |at, row| {
+                    places.push(first + at);
+                    numbers.extend(row.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)));
+                })?;
+                Ok((places, numbers))
+            });
         for part in parts {
-            let (positions, numbers) = part?;
-            for (position, row) in positions.into_iter().zip(numbers.chunks_exact(width)) {
-                fetch.numbers[position * width..][..width].copy_from_slice(row);
-                fetch.found[position] = true;
-            }
+            let (places, numbers) = part?;
+            places
+                .into_iter()
+                .zip(numbers.chunks_exact(self.shape.width()))
+                .for_each(|(at, row)| found(at, row));
         }
         Ok(())
     }
@@ -71,15 +112,22 @@ impl Host {
             return;
         }
         (self.observer)(Moment::BeforeFill);
+        if let Some(ssd) = self.ssd.get() {
+            let from_store = fetch.unanswered.iter().filter(|&&position| fetch.found[position]);
+            ssd.fill(
+                fetch.ssd_version,
+                from_store.map(|&position| (fetch.ids[position], fetch.row(position))),
+            );
+        }
         self.edit(|Tiers { memory, queue, .. }| {
-            if queue.retired() != fetch.retired || !queue.has_room() {
+            if queue.version() != fetch.queue_version || !queue.has_room() {
                 return;
             }
-            for (position, row) in fetch.numbers.chunks_exact(self.shape.width()).enumerate() {
+            for (position, &id) in fetch.ids.iter().enumerate() {
                 if let Some(&ahead) = fetch.ids.get(position + 8) {
                     memory.expect(ahead);
                 }
-                let id = fetch.ids[position];
+                let row = fetch.row(position);
                 let same = |queued: &[f32]| {
                     bytemuck::cast_slice::<_, u8>(queued) == bytemuck::cast_slice::<_, u8>(row)
                 };

@@ -10,7 +10,7 @@ use super::{Host, Tiers};
 use crate::Moment;
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
-const COMPACTION_PAUSE: Duration = Duration::from_millis(20);
+pub(super) const COMPACTION_PAUSE: Duration = Duration::from_millis(20);
 /// Short holds of the lock let lookups through during a sweep.
 const SWEEP_ROWS: usize = 2048;
 
@@ -29,7 +29,8 @@ impl Host {
                     return Ok(false);
                 }
                 (self.observer)(Moment::BeforeWriteBack);
-                self.store.ingest(run.sorted(self.shape.width()))?;
+                self.store.ingest(&self.store.write_file(run.sorted())?)?;
+                self.ssd.get().inspect(|ssd| ssd.replace(run.entries()));
                 self.tiers.write().queue.retire();
                 Ok(true)
             });
@@ -49,6 +50,7 @@ impl Host {
 
     pub fn stop_flusher(&self) {
         self.signal(|flusher| flusher.stopped = true);
+        self.ssd.get().inspect(|ssd| ssd.freeze());
     }
 
     /// Fixes the contents of a cut, and gives its number of rows. No write is under way.
@@ -74,7 +76,6 @@ impl Host {
             self.edit(|Tiers { memory, queue, .. }| memory.sweep(buckets, queue));
         }
         self.edit(|tiers| tiers.queue.seal());
-        self.signal(|_| {});
         self.wait_until(|queue| queue.oldest_sealed().is_none())?;
         self.store.link_into(folder)?;
         self.edit(|tiers| tiers.queue.end_cut());

@@ -1,25 +1,30 @@
-//! Everything below the GPU: the memory tier, the write-back queue and RocksDB.
+//! Everything below the GPU: the memory tier, the write-back queue, the SSD tier and RocksDB.
 //!
 //! One lock covers the first two. Lookups share it; a write holds it for one chunk of rows, and
-//! RocksDB is never called under it. The shard lets in one writer at a time.
+//! no disk is touched under it. The shard lets in one writer at a time.
 
+mod bulk;
 mod fetch;
 mod flush;
 mod queue;
 mod read;
 mod write;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
-use embank_api::status::CacheStats;
+use embank_api::plan::Plan;
+use embank_api::spec::Policy;
+use embank_api::stats::{CacheStats, StoreStats};
 use embank_api::{Code, Error, Result};
 use parking_lot::{Condvar, Mutex, RwLock, RwLockWriteGuard};
 
 use crate::config::Shape;
 use crate::maths::Initial;
 use crate::memory::MemoryTier;
+use crate::ssd::SsdTier;
 use crate::store::Store;
+use crate::timing::Timer;
 use crate::{Moment, ShardConfig, Workers};
 use queue::Queue;
 
@@ -30,9 +35,17 @@ pub struct Host {
     observer: Arc<dyn Fn(Moment) + Send + Sync>,
     initial: Initial,
     tiers: RwLock<Tiers>,
-    store: Store,
+    /// Whether the memory tier keeps every row.
+    is_full_policy: bool,
+    /// Set at the start, once a preserved file has been read.
+    pub ssd: OnceLock<SsdTier>,
+    pub store: Store,
     hits: AtomicU64,
     misses: AtomicU64,
+    store_reads: AtomicU64,
+    memory_latency: Timer,
+    store_latency: Timer,
+    stalls: Timer,
     /// Taken before `tiers`, never under it.
     flusher: Mutex<FlusherState>,
     queue_changed: Condvar,
@@ -65,24 +78,30 @@ impl FlusherState {
 }
 
 impl Host {
-    pub fn new(config: &ShardConfig, store: Store, rows: u64) -> Result<Self> {
+    pub fn new(config: &ShardConfig, plan: &Plan, store: Store, rows: u64) -> Result<Self> {
         let spec = &config.table.spec;
         let shape = Shape::of(&spec.layout());
-        let memory = MemoryTier::new(shape, &spec.caches.memory)?;
+        let memory = MemoryTier::new(shape, plan.memory_rows as usize, spec.caches.memory.policy, rows)?;
         Ok(Self {
             shape,
             chunk_rows: config.tuning.chunk_rows,
             workers: config.workers.clone(),
             observer: config.observer.clone(),
-            initial: Initial::new(&spec.initializer),
+            initial: Initial::new(&spec.layout()),
             tiers: RwLock::new(Tiers {
                 memory,
                 queue: Queue::new(shape.width(), config.tuning.run_bytes),
                 rows,
             }),
+            is_full_policy: spec.caches.memory.policy == Policy::Full,
+            ssd: OnceLock::new(),
             store,
             hits: AtomicU64::new(0),
             misses: AtomicU64::new(0),
+            store_reads: AtomicU64::new(0),
+            memory_latency: Timer::default(),
+            store_latency: Timer::default(),
+            stalls: Timer::default(),
             flusher: Mutex::default(),
             queue_changed: Condvar::new(),
         })
@@ -90,6 +109,26 @@ impl Host {
 
     pub fn rows(&self) -> u64 {
         self.tiers.read().rows
+    }
+
+    /// Whether the memory tier has room for the whole shard.
+    pub fn holds_every_row(&self) -> bool {
+        let tiers = self.tiers.read();
+        tiers.rows <= tiers.memory.capacity() as u64
+    }
+
+    pub fn store_stats(&self) -> StoreStats {
+        let (stalls, (volume_bytes, volume_free_bytes)) = (self.stalls.latency(), self.store.volume_bytes());
+        StoreStats {
+            reads: self.store_reads.load(Relaxed),
+            queued_rows: self.tiers.read().queue.rows() as u64,
+            stalls: stalls.counts.iter().sum(),
+            stall_seconds: stalls.nanoseconds as f64 / 1e9,
+            journal_bytes: 0,
+            volume_bytes,
+            volume_free_bytes,
+            latency: self.store_latency.latency(),
+        }
     }
 
     pub fn stats(&self) -> CacheStats {
@@ -101,6 +140,9 @@ impl Host {
             rows: memory.len() as u64,
             bytes: memory.bytes() as u64,
             capacity_rows: memory.capacity() as u64,
+            dirty_rows: memory.unwritten() as u64,
+            errors: 0,
+            latency: self.memory_latency.latency(),
         }
     }
 
@@ -112,8 +154,9 @@ impl Host {
     /// Runs `edit` under the lock, and wakes the flusher if that filled a run.
     fn edit<T>(&self, edit: impl FnOnce(&mut Tiers) -> T) -> T {
         let mut tiers = self.tiers.write();
+        let before = tiers.queue.sealed_count();
         let result = edit(&mut tiers);
-        let sealed = tiers.queue.seal_if_full();
+        let sealed = tiers.queue.sealed_count() > before;
         // A sweep comes straight back for the lock, and would otherwise get it before a waiting lookup.
         RwLockWriteGuard::unlock_fair(tiers);
         if sealed {
@@ -149,6 +192,10 @@ impl Host {
 
     /// Back-pressure on a write that has begun. It must finish, so trouble lets it through.
     pub fn wait_for_room(&self) {
+        if self.has_room() {
+            return;
+        }
+        let _timing = self.stalls.start();
         self.queue_changed.wait_while(&mut self.flusher.lock(), |flusher| {
             !self.has_room() && flusher.check().is_ok() && flusher.cut_trouble.is_none()
         });

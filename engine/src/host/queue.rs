@@ -5,140 +5,180 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use embank_api::key::Key;
+use embank_api::plan::{QUEUE_ENTRY_BYTES, SEALED_RUNS};
 
 use crate::memory::{Dirt, Spill};
+use crate::slab::Slab;
 
-/// Sealed runs at which writers wait.
-const MAX_SEALED: usize = 2;
-/// An entry of a run's map, its spare room, and its place in the sorted list.
-const ENTRY_BYTES: usize = 48;
 const DELETED: u32 = u32::MAX;
 
 /// The newest value of some ids.
-#[derive(Default)]
 pub struct Run {
     positions: foldhash::HashMap<i64, u32>,
-    numbers: Vec<f32>,
+    /// On huge pages, which are quick to take and go straight back to the kernel.
+    numbers: Slab<f32>,
+    width: usize,
+    /// The rows in `numbers`, some of which may have been deleted since.
+    used: usize,
 }
 
 impl Run {
-    fn bytes(&self) -> usize {
-        size_of_val(&self.numbers[..]) + self.positions.len() * ENTRY_BYTES
-    }
-
-    fn row(&self, position: u32, width: usize) -> Option<&[f32]> {
-        (position != DELETED).then(|| &self.numbers[position as usize * width..][..width])
-    }
-
-    fn put(&mut self, id: i64, weights: &[f32], state: &[f32]) {
-        let width = weights.len() + state.len();
-        let position = self.positions.entry(id).or_insert(DELETED);
-        if *position == DELETED {
-            *position = (self.numbers.len() / width) as u32;
-            self.numbers.extend_from_slice(weights);
-            self.numbers.extend_from_slice(state);
-        } else {
-            let row = &mut self.numbers[*position as usize * width..][..width];
-            row[..weights.len()].copy_from_slice(weights);
-            row[weights.len()..].copy_from_slice(state);
+    fn new(rows: usize, width: usize) -> Self {
+        Self {
+            positions: foldhash::HashMap::with_capacity_and_hasher(rows, Default::default()),
+            numbers: Slab::zeroed(rows * width).expect("the address space has room for a run"),
+            width,
+            used: 0,
         }
     }
 
-    /// In the store's order. A delete has no row.
-    pub fn sorted(&self, width: usize) -> impl Iterator<Item = (Key, Option<&[f32]>)> {
+    fn is_full(&self) -> bool {
+        self.used.max(self.positions.len()) * self.width >= self.numbers.len()
+    }
+
+    fn row(&self, position: u32) -> Option<&[f32]> {
+        (position != DELETED).then(|| &self.numbers[position as usize * self.width..][..self.width])
+    }
+
+    fn put(&mut self, id: i64, weights: &[f32], state: &[f32]) {
+        let position = self.positions.entry(id).or_insert(DELETED);
+        if *position == DELETED {
+            *position = self.used as u32;
+            self.used += 1;
+        }
+        let row = &mut self.numbers[*position as usize * self.width..][..self.width];
+        row[..weights.len()].copy_from_slice(weights);
+        row[weights.len()..].copy_from_slice(state);
+    }
+
+    /// In no order. A delete has no row.
+    pub fn entries(&self) -> impl Iterator<Item = (i64, Option<&[f32]>)> + Clone {
+        self.positions.iter().map(|(&id, &position)| (id, self.row(position)))
+    }
+
+    /// In the store's order.
+    pub fn sorted(&self) -> impl Iterator<Item = (Key, Option<&[f32]>)> {
         let mut entries: Vec<_> =
             self.positions.iter().map(|(&id, &position)| (Key::of(id), position)).collect();
         entries.sort_unstable_by_key(|entry| entry.0);
-        entries.into_iter().map(move |(key, position)| (key, self.row(position, width)))
+        entries.into_iter().map(move |(key, position)| (key, self.row(position)))
     }
 }
 
 pub struct Queue {
     width: usize,
-    run_bytes: usize,
+    run_rows: usize,
     /// Oldest first.
     sealed: VecDeque<Arc<Run>>,
-    open: Run,
-    /// During a cut, what was written after it. This must not reach RocksDB before the cut's copy
-    /// of RocksDB is made.
-    held: Option<Run>,
+    open: Option<Run>,
+    /// During a cut, what was written after it, oldest first. This must not reach RocksDB before
+    /// the cut's copy of RocksDB is made.
+    held: Option<Vec<Run>>,
+    version: u64,
     retired: u64,
 }
 
 impl Queue {
     pub fn new(width: usize, run_bytes: usize) -> Self {
-        Self { width, run_bytes, sealed: VecDeque::new(), open: Run::default(), held: None, retired: 0 }
+        let run_rows = run_bytes.div_ceil(width * size_of::<f32>() + QUEUE_ENTRY_BYTES as usize);
+        Self { width, run_rows, sealed: VecDeque::new(), open: None, held: None, version: 0, retired: 0 }
+    }
+
+    fn newest_first(&self) -> impl Iterator<Item = &Run> {
+        let sealed = self.sealed.iter().rev().map(|run| &**run);
+        self.held.iter().flatten().rev().chain(&self.open).chain(sealed)
     }
 
     /// `Some(None)` is a delete, which hides the store's row.
     pub fn get(&self, id: i64) -> Option<Option<&[f32]>> {
-        let mut newest_first =
-            self.held.iter().chain([&self.open]).chain(self.sealed.iter().rev().map(|run| &**run));
-        newest_first.find_map(|run| Some(run.row(*run.positions.get(&id)?, self.width)))
+        self.newest_first().find_map(|run| Some(run.row(*run.positions.get(&id)?)))
+    }
+
+    pub fn rows(&self) -> usize {
+        self.newest_first().map(|run| run.positions.len()).sum()
+    }
+
+    fn add(&mut self, dirt: Dirt, add: impl FnOnce(&mut Run)) {
+        let new = || Run::new(self.run_rows, self.width);
+        if let Some(held) = self.held.as_mut().filter(|_| dirt == Dirt::Dirty) {
+            if held.last().is_none_or(Run::is_full) {
+                held.push(new());
+            }
+            return add(held.last_mut().expect("there is one by now"));
+        }
+        add(self.open.get_or_insert_with(new));
+        self.sealed.extend(self.open.take_if(|run| run.is_full()).map(Arc::new));
     }
 
     pub fn delete(&mut self, id: i64) {
-        self.held.as_mut().unwrap_or(&mut self.open).positions.insert(id, DELETED);
+        self.add(Dirt::Dirty, |run| _ = run.positions.insert(id, DELETED));
     }
 
     /// Whether marked rows may be added. Only the flusher has to run for this to come true.
     pub fn has_room_for_marked(&self) -> bool {
-        self.sealed.len() < MAX_SEALED
+        self.sealed.len() < SEALED_RUNS
     }
 
     /// Whether any rows may be added. A cut may have to end for this to come true.
     pub fn has_room(&self) -> bool {
-        self.has_room_for_marked() && self.held.as_ref().is_none_or(|held| held.bytes() < self.run_bytes)
+        self.has_room_for_marked() && !self.held.iter().flatten().any(Run::is_full)
     }
 
-    /// Tells whether there is new work for the flusher.
-    pub fn seal_if_full(&mut self) -> bool {
-        self.open.bytes() >= self.run_bytes && self.seal()
-    }
-
-    pub fn seal(&mut self) -> bool {
-        let has_entries = !self.open.positions.is_empty();
-        if has_entries {
-            self.sealed.push_back(Arc::new(std::mem::take(&mut self.open)));
-        }
-        has_entries
+    pub fn seal(&mut self) {
+        self.sealed.extend(self.open.take().map(Arc::new));
     }
 
     pub fn oldest_sealed(&self) -> Option<&Arc<Run>> {
         self.sealed.front()
     }
 
+    /// How many runs have ever been sealed.
+    pub fn sealed_count(&self) -> u64 {
+        self.retired + self.sealed.len() as u64
+    }
+
+    /// Whether that many runs have reached the store.
+    pub fn has_retired(&self, count: u64) -> bool {
+        self.retired >= count
+    }
+
     /// Forgets the oldest run, which the store now has.
     pub fn retire(&mut self) {
         self.sealed.pop_front();
         self.retired += 1;
+        self.note_store_changed();
     }
 
-    /// Every write passes through a run. So while this count stands still, a row that was read from
-    /// the store is current unless a cache or this queue has a newer one.
-    pub fn retired(&self) -> u64 {
-        self.retired
+    pub fn note_store_changed(&mut self) {
+        self.version += 1;
+    }
+
+    /// While this stands still, a row that was read from below is current unless a cache or this
+    /// queue has a newer one.
+    pub fn version(&self) -> u64 {
+        self.version
     }
 
     pub fn begin_cut(&mut self) {
-        self.held = Some(Run::default());
+        self.held = Some(Vec::new());
     }
 
-    /// All that the cut needs is in the store by now, so the open run is empty.
+    pub fn is_in_cut(&self) -> bool {
+        self.held.is_some()
+    }
+
+    /// All that the cut needs is in the store by now, so no run is open.
     pub fn end_cut(&mut self) {
-        if let Some(held) = self.held.take() {
-            assert!(self.open.positions.is_empty(), "a marked row outlived the sweep");
-            self.open = held;
+        if let Some(mut held) = self.held.take() {
+            assert!(self.open.is_none(), "a marked row outlived the sweep");
+            self.open = held.pop_if(|run| !run.is_full());
+            self.sealed.extend(held.into_iter().map(Arc::new));
         }
     }
 }
 
 impl Spill for Queue {
     fn take(&mut self, id: i64, dirt: Dirt, weights: &[f32], state: &[f32]) {
-        let run = match &mut self.held {
-            Some(held) if dirt == Dirt::Dirty => held,
-            _ => &mut self.open,
-        };
-        run.put(id, weights, state);
+        self.add(dirt, |run| run.put(id, weights, state));
     }
 }

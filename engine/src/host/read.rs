@@ -9,42 +9,47 @@ use embank_api::{Code, Result};
 use parking_lot::RwLockReadGuard;
 
 use super::{Host, Tiers};
+use crate::config::Form;
 use crate::maths::{add_scaled, with_simd};
 
 impl Host {
     pub fn lookup(&self, lookup: &Lookup, out: &mut [f32]) -> Result<()> {
         match &lookup.bags {
-            None => {
-                self.read_rows(&lookup.ids, lookup.missing, self.shape.dimension, out, |_, _| {}).map(drop)
-            }
+            None => self.read_rows(&lookup.ids, lookup.missing, Form::Weights, out, |_, _| {}).map(drop),
             Some(bags) => self.pool(&lookup.ids, bags, lookup.missing, out),
         }
     }
 
-    /// Copies `width` numbers of each row: its weights, or those and its state. Gives the positions
-    /// of the ids that have no row. `ready` sees each stretch of `out`, with its first position, as
-    /// soon as that is final.
+    /// Copies each row, and gives the positions of the ids that have none. `ready` sees each stretch
+    /// of `out`, with its first position, as soon as that is final.
     pub fn read_rows(
         &self,
         ids: &[i64],
         missing: Missing,
-        width: usize,
+        form: Form,
         out: &mut [f32],
         mut ready: impl FnMut(usize, &[f32]),
     ) -> Result<Vec<usize>> {
-        let mut absent = Vec::new();
+        let (mut absent, width) = (Vec::new(), form.width(self.shape));
         let chunks = ids.chunks(self.chunk_rows).zip(out.chunks_mut(self.chunk_rows * width));
         for (first, (ids, out)) in (0..).step_by(self.chunk_rows).zip(chunks) {
             let tiers = self.tiers.read();
             let (missed, unfinished) =
-                self.read_cached(&tiers, ids, width, out, |at, rows| ready(first + at, rows));
-            let in_chunk = self.read_missed(tiers, ids, missed, width, out)?;
+                self.read_cached(&tiers, ids, form, out, |at, rows| ready(first + at, rows));
+            let in_chunk = self.read_missed(tiers, ids, missed, form, out)?;
             if let (Missing::Error, Some(&first)) = (missing, in_chunk.first()) {
                 return Err(Code::RowNotFound.error(format!("id {} has no row", ids[first])));
             }
-            if missing == Missing::Init {
+            if missing == Missing::Init && !in_chunk.is_empty() {
+                let mut scratch = vec![0.0; self.shape.dimension];
                 with_simd!(|_simd| for &position in &in_chunk {
-                    self.initial.fill(ids[position], &mut out[position * width..][..self.shape.dimension]);
+                    let (id, row) = (ids[position], &mut out[position * width..][..width]);
+                    match form {
+                        Form::Weights => self.initial.fill(id, row),
+                        Form::Stored => {
+                            self.initial.fill_stored(id, &mut row[..self.shape.weight_len], &mut scratch)
+                        }
+                    }
                 });
             }
             unfinished
@@ -71,10 +76,11 @@ impl Host {
         &self,
         tiers: &Tiers,
         ids: &[i64],
-        width: usize,
+        form: Form,
         out: &mut [f32],
         mut ready: impl FnMut(usize, &[f32]),
     ) -> (Vec<usize>, Vec<Range<usize>>) {
+        let (_timing, width) = (self.memory_latency.start(), form.width(self.shape));
         let part_rows = self.workers.part_rows(ids.len(), width);
         let parts =
             (0..).step_by(part_rows).zip(ids.chunks(part_rows).zip(out.chunks_mut(part_rows * width)));
@@ -83,7 +89,7 @@ impl Host {
             parts,
             |(first, (ids, out))| {
                 let reader = tiers.memory.read(ids);
-                reader.copy(width, out);
+                reader.copy(form, out);
                 (first..first + ids.len(), reader.missed, out)
             },
             |(part, missed, out)| {
@@ -104,7 +110,7 @@ impl Host {
         tiers: RwLockReadGuard<Tiers>,
         ids: &[i64],
         mut missed: Vec<usize>,
-        width: usize,
+        form: Form,
         out: &mut [f32],
     ) -> Result<Vec<usize>> {
         if missed.is_empty() {
@@ -115,11 +121,15 @@ impl Host {
         drop(tiers);
         self.finish_fetch(&mut fetch)?;
         self.fill(&fetch);
+        let width = form.width(self.shape);
         let mut fetched = distinct.index_of.into_iter().map(|index| index as usize);
         missed.retain(|&position| {
             let index = fetched.next().expect("one index for each miss");
-            let row = &fetch.numbers[index * self.shape.width()..][..width];
-            out[position * width..][..width].copy_from_slice(row);
+            let (row, out) = (fetch.row(index), &mut out[position * width..][..width]);
+            match form {
+                Form::Weights => _ = self.shape.unpack(row, out),
+                Form::Stored => out.copy_from_slice(row),
+            }
             !fetch.found[index]
         });
         Ok(missed)
@@ -161,7 +171,7 @@ impl Host {
         let part_bags =
             chunk.len().div_ceil(id_count.div_ceil(self.workers.part_rows(id_count, dimension)).max(1));
         let parts = out.chunks_mut(part_bags * dimension).zip(chunk.step_by(part_bags));
-        let tiers = self.tiers.read();
+        let (_timing, tiers) = (self.memory_latency.start(), self.tiers.read());
         let unfinished = self.workers.compute.map(parts, |(out, first)| {
             let part = first..first + out.len() / dimension;
             let span = positions(part.clone());
@@ -208,7 +218,7 @@ impl Host {
             }
             let chunk_ids: Vec<_> = chunk.iter().map(|&(_, position)| ids[position]).collect();
             rows.resize(chunk.len() * dimension, 0.0);
-            self.read_rows(&chunk_ids, missing, dimension, &mut rows, |_, _| {})?;
+            self.read_rows(&chunk_ids, missing, Form::Weights, &mut rows, |_, _| {})?;
             with_simd!(
                 |simd| for (&(bag, position), row) in chunk.iter().zip(rows.chunks_exact(dimension)) {
                     add_scaled(simd, &mut out[bag * dimension..][..dimension], bags.weight(position), row);

@@ -7,12 +7,13 @@ use embank_api::Result;
 
 use super::{Host, Tiers};
 use crate::maths::with_simd;
-use crate::memory::{Change, Dirt, Spill};
+use crate::memory::{Change, Dirt, SCRATCH_ROWS, Spill};
 
 impl Host {
     /// Changes the rows of `ids[range]`, creating those that don't exist.
     pub fn change<C: Change>(&self, ids: &[i64], range: Range<usize>, change: &C) -> Result<()> {
         let (missed, mut fetch) = self.edit(|tiers| {
+            let _timing = self.memory_latency.start();
             let missed = tiers.memory.change(&self.workers, ids, range.clone(), change, &mut tiers.queue);
             let fetch = self.begin_fetch(tiers, missed.iter().map(|&position| ids[position]).collect());
             (missed, fetch)
@@ -23,12 +24,12 @@ impl Host {
         }
         // Even a put reads the store, to keep the count of rows exact.
         self.finish_fetch(&mut fetch)?;
-        let mut scratch = vec![0.0; self.shape.dimension];
+        let mut scratch = vec![0.0; SCRATCH_ROWS * self.shape.dimension];
         with_simd!(
             |simd| for (index, row) in fetch.numbers.chunks_exact_mut(self.shape.width()).enumerate() {
-                let (weights, state) = row.split_at_mut(self.shape.dimension);
+                let (weights, state) = row.split_at_mut(self.shape.weight_len);
                 if C::READS_ROW && !fetch.found[index] {
-                    self.initial.fill(fetch.ids[index], weights);
+                    self.initial.fill_stored(fetch.ids[index], weights, &mut scratch[..self.shape.dimension]);
                 }
                 change.apply(simd, missed[index], weights, state, &mut scratch);
             }
@@ -41,7 +42,7 @@ impl Host {
     /// Takes whole rows that are newer than any here. `created` is how many rows the shard has
     /// gained, whether or not they are among these.
     pub fn store_rows(&self, ids: &[i64], numbers: &[f32], dirt: impl Fn(usize) -> Dirt, created: usize) {
-        let dimension = self.shape.dimension;
+        let weight_len = self.shape.weight_len;
         self.edit(|Tiers { memory, queue, rows }| {
             *rows += created as u64;
             for (position, (&id, row)) in ids.iter().zip(numbers.chunks_exact(self.shape.width())).enumerate()
@@ -52,7 +53,10 @@ impl Host {
                 if dirt(position) == Dirt::Marked {
                     // An older marked copy goes first, so that the cut ends up with this one.
                     memory.remove(id, queue);
-                    queue.take(id, Dirt::Marked, &row[..dimension], &row[dimension..]);
+                    queue.take(id, Dirt::Marked, &row[..weight_len], &row[weight_len..]);
+                    if self.is_full_policy {
+                        memory.insert(id, row, Dirt::Clean, queue);
+                    }
                 } else {
                     memory.insert(id, row, Dirt::Dirty, queue);
                 }
@@ -60,7 +64,8 @@ impl Host {
         });
     }
 
-    pub fn delete(&self, ids: &[i64]) -> Result<()> {
+    /// Those of these distinct ids that have a row here. The GPU tier may have more.
+    pub fn existing(&self, ids: &[i64]) -> Result<Vec<i64>> {
         let tiers = self.tiers.read();
         let (mut existing, missed): (Vec<i64>, Vec<i64>) =
             ids.iter().partition(|&&id| tiers.memory.contains(id));
@@ -68,6 +73,11 @@ impl Host {
         drop(tiers);
         self.finish_fetch(&mut fetch)?;
         existing.extend(fetch.ids.iter().zip(&fetch.found).filter_map(|(&id, &found)| found.then_some(id)));
+        Ok(existing)
+    }
+
+    pub fn delete(&self, ids: &[i64]) -> Result<()> {
+        let existing = self.existing(ids)?;
         self.edit(|Tiers { memory, queue, rows }| {
             *rows -= existing.len() as u64;
             for id in existing {

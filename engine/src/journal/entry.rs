@@ -3,12 +3,12 @@
 //! many times smaller than the rows that it changes.
 
 use bytemuck::{Pod, Zeroable};
-use crc_fast::{CrcAlgorithm, Digest};
 use embank_api::request::WriteKind;
 use embank_api::wire::tensors::Encoded;
 
 use super::RetryKey;
-use crate::maths::Step;
+pub use crate::checksum::fingerprint;
+use crate::maths::{Settings, Step};
 
 pub const HEADER_BYTES: u64 = size_of::<Header>() as u64;
 const KINDS: [WriteKind; 4] = [WriteKind::Put, WriteKind::Update, WriteKind::Delete, WriteKind::Import];
@@ -29,8 +29,8 @@ pub struct Header {
     pub fingerprint: u64,
     retry_key: RetryKey,
     /// The hyperparameters in force, since the spec may change before a replay.
-    pub learning_rate: f32,
-    pub eps: f32,
+    pub settings: Settings,
+    padding: [u8; 32],
 }
 
 impl Header {
@@ -42,8 +42,7 @@ impl Header {
             body_bytes: body.pieces().map(|piece| piece.len() as u64).sum(),
             fingerprint: fingerprint(body.pieces()),
             retry_key: retry_key.unwrap_or_default(),
-            learning_rate: step.learning_rate,
-            eps: step.eps,
+            settings: step.settings,
             ..Self::zeroed()
         }
     }
@@ -74,11 +73,4 @@ impl Header {
     pub fn entry_bytes(&self) -> u64 {
         HEADER_BYTES + self.body_bytes.next_multiple_of(HEADER_BYTES)
     }
-}
-
-/// CRC-64/NVME. It guards a body on disk, and tells a retry from another write with the same key.
-pub fn fingerprint<'a>(pieces: impl IntoIterator<Item = &'a [u8]>) -> u64 {
-    let mut digest = Digest::new(CrcAlgorithm::Crc64Nvme);
-    pieces.into_iter().for_each(|piece| digest.update(piece));
-    digest.finalize()
 }

@@ -2,12 +2,16 @@
 //! the instruction set, beyond the order of one sum in row-wise Adagrad.
 
 mod gradients;
+mod hash;
 mod initial;
 mod optimizer;
+mod precision;
 
 pub use gradients::Gradients;
+pub use hash::hash_words;
 pub use initial::Initial;
-pub use optimizer::Step;
+pub use optimizer::{Settings, Step};
+pub use precision::{pack, pack_stochastically, unpack};
 
 use pulp::Simd;
 

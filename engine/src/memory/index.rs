@@ -6,16 +6,15 @@ use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
 use embank_api::Result;
 use embank_api::key::{Key, scale};
+use embank_api::plan::MEMORY_ROWS_PER_BUCKET;
 use embank_api::spec::Policy;
 
-use super::slab::{Slab, prefetch_line};
+use crate::slab::{Slab, prefetch_line};
 
 const LANES: usize = 5;
-/// At this mean, about one id in thirty lies outside its home bucket.
-const ROWS_PER_BUCKET: f64 = 2.75;
-pub const BYTES_PER_ROW: f64 = size_of::<Bucket>() as f64 / ROWS_PER_BUCKET;
 
 const OVERFLOW_ONE: u16 = 1 << (2 * LANES);
+const PROBATION: u16 = 1 << (2 * LANES);
 const OVERFLOW_STUCK: u16 = !(OVERFLOW_ONE - 1);
 /// The ids that are located together, and those whose buckets are prefetched together.
 const BLOCK: usize = 1024;
@@ -31,7 +30,8 @@ struct Bucket {
     /// on to the next; at its maximum that count stays for good.
     heat: AtomicU16,
     /// Two bits a lane, one for each parity of the cut count. A cut flips which of them means
-    /// dirty and which marked, and so marks every dirty row at once.
+    /// dirty and which marked, and so marks every dirty row at once. Above them, a bit
+    /// a lane for probation.
     unwritten: AtomicU16,
 }
 
@@ -70,8 +70,8 @@ pub struct Index {
     /// Keys arrive sorted from scans, so a bucket is chosen by a hash that is unrelated to them.
     salt: i64,
     max_heat: u16,
-    /// Until then every row fits, and keeping heat would cost writes for nothing.
-    has_evicted: bool,
+    /// While every row fits, heat would cost writes for nothing.
+    pub keeps_heat: bool,
     parity: u32,
     /// The next lane that eviction looks at, counted from the first bucket's first lane.
     hand: usize,
@@ -81,7 +81,7 @@ pub struct Index {
 
 impl Index {
     pub fn new(capacity_rows: usize, policy: Policy) -> Result<Self> {
-        let count = (capacity_rows as f64 / ROWS_PER_BUCKET).ceil() as usize;
+        let count = (capacity_rows as f64 / MEMORY_ROWS_PER_BUCKET).ceil() as usize;
         let golden = (count as f64 * 0.618) as usize;
         let stride = (golden..).find(|&stride| greatest_common_divisor(stride, count) == 1).unwrap_or(1);
         let salt = RandomState::new().hash_one(0) as i64;
@@ -89,7 +89,7 @@ impl Index {
             buckets: Slab::zeroed(count)?,
             salt,
             max_heat: max_heat(policy),
-            has_evicted: false,
+            keeps_heat: false,
             parity: 0,
             hand: 0,
             stride,
@@ -183,7 +183,7 @@ impl Index {
             for at in displaced.drain(..) {
                 entries[at] = self.find(ids[at]).unwrap_or(entries[at]);
             }
-            if self.has_evicted {
+            if self.keeps_heat {
                 entries.iter().filter(|entry| entry.is_present()).for_each(|&entry| self.warm(entry));
             }
             found(first, &entries);
@@ -230,12 +230,11 @@ impl Index {
         let bucket = &mut self.buckets[at];
         bucket.slots[entry.lane as usize] = 0;
         *bucket.heat.get_mut() &= !(3 << (2 * entry.lane));
-        *bucket.unwritten.get_mut() &= !(3 << (2 * entry.lane));
+        *bucket.unwritten.get_mut() &= !(3 << (2 * entry.lane) | PROBATION << entry.lane);
     }
 
-    /// The next cold entry of a CLOCK sweep, which cools what it passes. The index isn't empty.
+    /// The next cold entry of a CLOCK sweep, which cools what it passes. Some entry isn't on probation.
     pub fn choose_victim(&mut self) -> Entry {
-        self.has_evicted = true;
         loop {
             let (at, lane) = (self.hand / LANES, self.hand % LANES);
             self.hand += 1;
@@ -244,6 +243,9 @@ impl Index {
                 prefetch_line(&self.buckets[(at + 8 * self.stride) % self.buckets.len()]);
             }
             let bucket = &mut self.buckets[at];
+            if *bucket.unwritten.get_mut() & PROBATION << lane != 0 {
+                continue;
+            }
             let heat = bucket.heat.get_mut();
             if *heat & (3 << (2 * lane)) != 0 {
                 *heat -= 1 << (2 * lane);
@@ -251,6 +253,16 @@ impl Index {
                 return Entry { bucket: at as u32, lane: lane as u32, slot };
             }
         }
+    }
+
+    pub fn heat(&self, entry: Entry) -> u16 {
+        self.buckets[entry.bucket as usize].heat.load(Relaxed) >> (2 * entry.lane) & 3
+    }
+
+    /// Gives whether the entry was on probation before.
+    pub fn set_probation(&mut self, entry: Entry, is_on: bool) -> bool {
+        let (bits, bit) = (self.buckets[entry.bucket as usize].unwritten.get_mut(), PROBATION << entry.lane);
+        std::mem::replace(bits, if is_on { *bits | bit } else { *bits & !bit }) & bit != 0
     }
 
     pub fn id(&self, entry: Entry) -> i64 {
@@ -286,6 +298,13 @@ impl Index {
         self.parity ^= 1;
     }
 
+    pub fn entries_in(&self, at: usize) -> impl Iterator<Item = Entry> {
+        let lanes = (0..).zip(self.buckets[at].slots);
+        lanes.filter_map(move |(lane, slot)| {
+            Some(Entry { bucket: at as u32, lane, slot: slot.checked_sub(1)? })
+        })
+    }
+
     pub fn marked_in(&self, at: usize) -> impl Iterator<Item = Entry> {
         let bucket = &self.buckets[at];
         let unwritten = bucket.unwritten.load(Relaxed);
@@ -298,7 +317,7 @@ impl Index {
 pub fn max_heat(policy: Policy) -> u16 {
     match policy {
         Policy::Frequency => 3,
-        Policy::Lru => 1,
+        Policy::Lru | Policy::Full => 1,
     }
 }
 

@@ -2,23 +2,25 @@
 //! IO and takes no lock. Rows that must not be lost leave through a [`Spill`].
 
 mod index;
+mod probation;
 mod reader;
-mod slab;
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
-use embank_api::spec::{Budget, ByteSize, MemoryCache};
-use embank_api::{Result, ensure};
+use embank_api::Result;
+use embank_api::spec::Policy;
 
 pub use index::{Dirt, max_heat};
 use index::{Entry, Index};
+use probation::Probation;
 use reader::{LEAD, Reader};
-use slab::{SharedRows, Slab, prefetch_row};
 
 use crate::Workers;
 use crate::config::Shape;
 use crate::maths::with_simd;
+use crate::slab::{SharedRows, Slab, prefetch_row};
 
+pub const SCRATCH_ROWS: usize = 3;
 const NO_SLOT: u32 = u32::MAX;
 
 /// Receives a dirty or marked row that the tier is about to overwrite or drop.
@@ -31,7 +33,7 @@ pub trait Change: Sync {
     /// Whether the result depends on the row's old value.
     const READS_ROW: bool;
 
-    /// `scratch` has the table's dimension.
+    /// `weights` are as stored, and `scratch` has [`SCRATCH_ROWS`] times the table's dimension.
     fn apply<S: pulp::Simd>(
         &self,
         simd: S,
@@ -45,6 +47,7 @@ pub trait Change: Sync {
 pub struct MemoryTier {
     shape: Shape,
     index: Index,
+    probation: Option<Probation>,
     /// Apart from the state, so that a lookup reads only whole cache lines of weights.
     weights: Slab<f32>,
     state: Slab<f32>,
@@ -55,36 +58,27 @@ pub struct MemoryTier {
     /// Slots freed by deletes, chained through their first weight.
     first_free: u32,
     evictions: u64,
+    /// Dirty and marked rows.
+    unwritten: usize,
 }
 
 impl MemoryTier {
-    pub fn new(shape: Shape, cache: &MemoryCache) -> Result<Self> {
-        let capacity = match cache.budget() {
-            Budget::Rows(rows) => rows as usize,
-            Budget::Bytes(bytes) => {
-                // The index is rounded up to a whole bucket.
-                let row_bytes = shape.bytes() as f64 + index::BYTES_PER_ROW;
-                let rows = (bytes.saturating_sub(64) as f64 / row_bytes) as usize;
-                let (size, least) = (ByteSize(bytes), row_bytes.ceil() + 64.0);
-                ensure!(
-                    rows > 0,
-                    InvalidConfig,
-                    "spec.caches.memory.size is {size}, but one row needs {least} bytes"
-                );
-                rows
-            }
-        };
-        let capacity = capacity.min(NO_SLOT as usize - 1);
+    /// `rows` is how many the shard has.
+    pub fn new(shape: Shape, capacity: usize, policy: Policy, rows: u64) -> Result<Self> {
+        let mut index = Index::new(capacity, policy)?;
+        index.keeps_heat = rows > capacity as u64;
         Ok(Self {
             shape,
-            index: Index::new(capacity, cache.policy)?,
-            weights: Slab::zeroed(capacity * shape.dimension)?,
+            index,
+            probation: if policy == Policy::Frequency { Probation::new(capacity)? } else { None },
+            weights: Slab::zeroed(capacity * shape.weight_len)?,
             state: Slab::zeroed(capacity * shape.state_len)?,
             capacity,
             len: 0,
             high_water: 0,
             first_free: NO_SLOT,
             evictions: 0,
+            unwritten: 0,
         })
     }
 
@@ -100,6 +94,10 @@ impl MemoryTier {
         self.evictions
     }
 
+    pub fn unwritten(&self) -> usize {
+        self.unwritten
+    }
+
     pub fn bytes(&self) -> usize {
         self.high_water * self.shape.bytes() + self.index.bytes()
     }
@@ -111,12 +109,13 @@ impl MemoryTier {
     /// Hints that `id` is about to be looked for.
     pub fn expect(&self, id: i64) {
         self.index.prefetch(id);
+        self.probation.iter().for_each(|probation| probation.expect(id));
     }
 
     #[inline(always)]
     fn row(&self, slot: usize) -> (&[f32], &[f32]) {
-        let Shape { dimension, state_len } = self.shape;
-        (&self.weights[slot * dimension..][..dimension], &self.state[slot * state_len..][..state_len])
+        let Shape { weight_len, state_len, .. } = self.shape;
+        (&self.weights[slot * weight_len..][..weight_len], &self.state[slot * state_len..][..state_len])
     }
 
     pub fn read(&self, ids: &[i64]) -> Reader<'_> {
@@ -137,11 +136,9 @@ impl MemoryTier {
             }
         ));
         slots.resize(ids.len() + LEAD, 0);
-        let dimension = self.shape.dimension;
-        slots[..LEAD]
-            .iter()
-            .for_each(|&slot| prefetch_row(&self.weights[slot as usize * dimension], dimension));
-        Reader { weights: &self.weights, state: &self.state, dimension, slots, missed }
+        let len = self.shape.weight_len;
+        slots[..LEAD].iter().for_each(|&slot| prefetch_row(&self.weights[slot as usize * len], len));
+        Reader { weights: &self.weights, state: &self.state, shape: self.shape, slots, missed }
     }
 
     /// Changes in place those of `ids[range]` that are here, and gives the positions of the others.
@@ -157,13 +154,13 @@ impl MemoryTier {
         spill: &mut impl Spill,
     ) -> Vec<usize> {
         let (index, shape) = (&self.index, self.shape);
-        let weights = SharedRows::new(&mut self.weights, shape.dimension);
+        let weights = SharedRows::new(&mut self.weights, shape.weight_len);
         let state = SharedRows::new(&mut self.state, shape.state_len);
         let part_rows = workers.part_rows(range.len(), shape.width());
         let parts = ids[range.clone()].chunks(part_rows).zip(range.step_by(part_rows));
         let results = workers.compute.map(parts, |(part, start)| {
             let (mut missed, mut marked_ids, mut marked_rows) = (Vec::new(), Vec::new(), Vec::new());
-            let mut scratch = vec![0.0; shape.dimension];
+            let (mut scratch, mut dirtied) = (vec![0.0; SCRATCH_ROWS * shape.dimension], 0);
             let prefetch = |entry: &Entry| {
                 let slot = if entry.is_present() { entry.slot() } else { 0 };
                 weights.prefetch(slot);
@@ -183,7 +180,9 @@ impl MemoryTier {
                         // SAFETY: distinct ids have distinct slots, and each id is in one part.
                         let (weights, state) =
                             unsafe { (weights.row(entry.slot()), state.row(entry.slot())) };
-                        if index.swap_dirt(entry, Dirt::Dirty) == Dirt::Marked {
+                        let before = index.swap_dirt(entry, Dirt::Dirty);
+                        dirtied += usize::from(before == Dirt::Clean);
+                        if before == Dirt::Marked {
                             marked_ids.push(part[first + at]);
                             marked_rows.extend_from_slice(weights);
                             marked_rows.extend_from_slice(state);
@@ -192,13 +191,14 @@ impl MemoryTier {
                     }
                 },
             ));
-            (missed, marked_ids, marked_rows)
+            (missed, marked_ids, marked_rows, dirtied)
         });
         let mut all_missed = Vec::new();
-        for (missed, marked_ids, marked_rows) in results {
+        for (missed, marked_ids, marked_rows, dirtied) in results {
+            self.unwritten += dirtied;
             all_missed.extend(missed);
             for (id, row) in marked_ids.into_iter().zip(marked_rows.chunks_exact(shape.width())) {
-                spill.take(id, Dirt::Marked, &row[..shape.dimension], &row[shape.dimension..]);
+                spill.take(id, Dirt::Marked, &row[..shape.weight_len], &row[shape.weight_len..]);
             }
         }
         all_missed
@@ -207,27 +207,53 @@ impl MemoryTier {
     /// Stores a whole row, over the old one or in the place of a victim.
     pub fn insert(&mut self, id: i64, row: &[f32], dirt: Dirt, spill: &mut impl Spill) {
         let entry = self.index.find(id).unwrap_or_else(|| {
-            let slot = self.free_slot(spill);
-            self.index.insert(id, slot)
+            let (is_full, slot) = (self.len == self.capacity, self.free_slot(spill));
+            let entry = self.index.insert(id, slot);
+            if let Some(probation) = self.probation.as_mut().filter(|_| is_full) {
+                probation.welcome(&mut self.index, entry);
+            }
+            entry
         });
-        if self.index.swap_dirt(entry, dirt) == Dirt::Marked {
+        if self.swap_dirt(entry, dirt) == Dirt::Marked {
             self.spill(entry, Dirt::Marked, spill);
         }
-        let Shape { dimension, state_len } = self.shape;
-        self.weights[entry.slot() * dimension..][..dimension].copy_from_slice(&row[..dimension]);
-        self.state[entry.slot() * state_len..][..state_len].copy_from_slice(&row[dimension..]);
+        let Shape { weight_len, state_len, .. } = self.shape;
+        self.weights[entry.slot() * weight_len..][..weight_len].copy_from_slice(&row[..weight_len]);
+        self.state[entry.slot() * state_len..][..state_len].copy_from_slice(&row[weight_len..]);
     }
 
     /// Drops a row whose value is superseded. Only a cut in progress can still want it.
     pub fn remove(&mut self, id: i64, spill: &mut impl Spill) {
         let Some(entry) = self.index.find(id) else { return };
-        if self.index.swap_dirt(entry, Dirt::Clean) == Dirt::Marked {
+        if self.swap_dirt(entry, Dirt::Clean) == Dirt::Marked {
             self.spill(entry, Dirt::Marked, spill);
         }
         self.index.remove(entry);
-        self.weights[entry.slot() * self.shape.dimension] = f32::from_bits(self.first_free);
+        self.weights[entry.slot() * self.shape.weight_len] = f32::from_bits(self.first_free);
         self.first_free = entry.slot() as u32;
         self.len -= 1;
+    }
+
+    /// Drops a row without losing its value.
+    pub fn evict(&mut self, id: i64, spill: &mut impl Spill) {
+        if let Some(entry) = self.index.find(id) {
+            self.clean(entry, spill);
+            self.remove(id, spill);
+        }
+    }
+
+    fn clean(&mut self, entry: Entry, spill: &mut impl Spill) {
+        match self.swap_dirt(entry, Dirt::Clean) {
+            Dirt::Clean => {}
+            dirt => self.spill(entry, dirt, spill),
+        }
+    }
+
+    fn swap_dirt(&mut self, entry: Entry, dirt: Dirt) -> Dirt {
+        let before = self.index.swap_dirt(entry, dirt);
+        self.unwritten =
+            self.unwritten + usize::from(dirt != Dirt::Clean) - usize::from(before != Dirt::Clean);
+        before
     }
 
     fn spill(&self, entry: Entry, dirt: Dirt, spill: &mut impl Spill) {
@@ -237,11 +263,12 @@ impl MemoryTier {
 
     fn free_slot(&mut self, spill: &mut impl Spill) -> usize {
         if self.len == self.capacity {
-            let victim = self.index.choose_victim();
-            match self.index.swap_dirt(victim, Dirt::Clean) {
-                Dirt::Clean => {}
-                dirt => self.spill(victim, dirt, spill),
-            }
+            self.index.keeps_heat = true;
+            let victim = match &mut self.probation {
+                Some(probation) => probation.choose_victim(&mut self.index),
+                None => self.index.choose_victim(),
+            };
+            self.clean(victim, spill);
             self.index.remove(victim);
             self.evictions += 1;
             return victim.slot();
@@ -252,7 +279,7 @@ impl MemoryTier {
             return self.high_water - 1;
         }
         let slot = self.first_free as usize;
-        self.first_free = self.weights[slot * self.shape.dimension].to_bits();
+        self.first_free = self.weights[slot * self.shape.weight_len].to_bits();
         slot
     }
 
@@ -275,8 +302,26 @@ impl MemoryTier {
                 prefetch_row(weights.as_ptr(), weights.len());
                 prefetch_row(state.as_ptr(), state.len());
             }
-            self.index.swap_dirt(entry, Dirt::Clean);
-            self.spill(entry, Dirt::Marked, spill);
+            self.clean(entry, spill);
+        }
+    }
+
+    /// Replaces `ids` and `rows` with the rows of these buckets that have one of those heats.
+    pub fn copy_out(
+        &self,
+        buckets: Range<usize>,
+        heats: &RangeInclusive<u16>,
+        ids: &mut Vec<i64>,
+        rows: &mut Vec<f32>,
+    ) {
+        ids.clear();
+        rows.clear();
+        let entries = buckets.flat_map(|bucket| self.index.entries_in(bucket));
+        for entry in entries.filter(|&entry| heats.contains(&self.index.heat(entry))) {
+            let (weights, state) = self.row(entry.slot());
+            ids.push(self.index.id(entry));
+            rows.extend_from_slice(weights);
+            rows.extend_from_slice(state);
         }
     }
 }

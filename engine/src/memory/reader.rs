@@ -6,10 +6,12 @@
 
 use std::ops::Range;
 
+use embank_api::spec::Dtype;
 use pulp::Simd;
 
-use super::slab::prefetch_row;
-use crate::maths::{add_scaled, with_simd};
+use crate::config::{Form, Shape};
+use crate::maths::{add_scaled, unpack, with_simd};
+use crate::slab::prefetch_row;
 
 /// How many ids ahead a row is prefetched.
 pub const LEAD: usize = 16;
@@ -34,7 +36,7 @@ macro_rules! by_dimension {
 pub struct Reader<'a> {
     pub(super) weights: &'a [f32],
     pub(super) state: &'a [f32],
-    pub(super) dimension: usize,
+    pub(super) shape: Shape,
     /// The slot of each id, then [`LEAD`] more. An id that was missed has slot 0, to spare the loops
     /// a branch, so what they give for it is meaningless.
     pub(super) slots: Vec<u32>,
@@ -57,9 +59,16 @@ impl Reader<'_> {
         )
     }
 
-    /// Copies `width` numbers of each row: its weights, or those and its state.
-    pub fn copy(&self, width: usize, out: &mut [f32]) {
-        let (dimension, all) = (self.dimension, 0..out.len() / width);
+    /// Copies each row.
+    pub fn copy(&self, form: Form, out: &mut [f32]) {
+        let (dimension, width) = (self.shape.weight_len, form.width(self.shape));
+        let all = 0..out.len() / width;
+        if form == Form::Weights && self.shape.dtype != Dtype::Float32 {
+            let rows = self.slots(all, dimension).zip(out.chunks_exact_mut(width));
+            return with_simd!(|_simd| for (slot, out) in rows {
+                unpack(self.shape.dtype, &self.weights[slot * dimension..][..dimension], out);
+            });
+        }
         with_simd!(|_simd| by_dimension!(dimension,
             const D => {
                 let rows = self.weights.as_chunks::<D>().0;
@@ -81,8 +90,19 @@ impl Reader<'_> {
 
     /// Sums each bag of positions, in order, into a row of `out`. `factors` has one for each id.
     pub fn sum(&self, bags: impl Iterator<Item = Range<usize>>, factors: Option<&[f32]>, out: &mut [f32]) {
-        let bags = bags.zip(out.chunks_exact_mut(self.dimension));
-        with_simd!(|simd| by_dimension!(self.dimension,
+        let Shape { dimension, dtype, weight_len, .. } = self.shape;
+        let bags = bags.zip(out.chunks_exact_mut(dimension));
+        if dtype != Dtype::Float32 {
+            let mut row = vec![0.0; dimension];
+            return with_simd!(|simd| for (bag, out) in bags {
+                out.fill(0.0);
+                for (slot, position) in self.slots(bag.clone(), weight_len).zip(bag) {
+                    unpack(dtype, &self.weights[slot * weight_len..][..weight_len], &mut row);
+                    add_scaled(simd, out, factors.map_or(1.0, |factors| factors[position]), &row);
+                }
+            });
+        }
+        with_simd!(|simd| by_dimension!(dimension,
             const D => for (bag, out) in bags {
                 out.copy_from_slice(&self.sum_in_registers::<D>(simd, bag, factors));
             },

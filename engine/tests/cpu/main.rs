@@ -2,22 +2,23 @@ mod folder;
 #[path = "../harness/mod.rs"]
 mod harness;
 mod recovery;
+mod ssd;
 
 use embank_api::request::Write;
 use embank_engine::Moment;
 use harness::cases::Pause;
 use harness::{Fixture, model};
-use rand::prelude::*;
 use serde_json::json;
 
 cases!(|rows| json!({"memory": {"rows": rows}}));
+cases!(|rows| json!({"memory": {"rows": rows}}); maths: halves_round_to_nearest_and_keep_small_steps,
+    adam_counts_steps_for_each_row_unless_told);
+cases!("memory"; tiers: a_scan_leaves_the_hot_rows, a_full_tier_holds_the_shard_and_refuses_more,
+    a_clean_restart_is_warm, dirty_rows_are_counted);
 
 #[test]
 fn matches_a_plain_map() {
-    model::run_seeds(
-        24,
-        |random| json!({"memory": {"rows": ([1, 2, 7, 40, 400].choose(random)), "policy": (["frequency", "lru"].choose(random))}}),
-    );
+    model::run_seeds(20, |_, random| json!({"memory": model::any_tier(random, &[1, 2, 7, 40, 400])}));
 }
 
 #[test]
@@ -29,13 +30,16 @@ fn matches_a_plain_map_with_large_batches() {
 #[test]
 fn a_slow_lookup_caches_nothing_stale() {
     for (delete, write_back) in [(false, false), (false, true), (true, false), (true, true)] {
-        let spec =
-            json!({"dimension": 1, "initializer": {"type": "constant"}, "caches": {"memory": {"rows": 1}}});
+        let caches = json!({"memory": {"rows": 1}, "ssd": {"rows": 1, "policy": "lru"}});
+        let spec = json!({"dimension": 1, "initializer": {"type": "constant"}, "caches": caches});
         let mut fixture = Fixture::new(spec);
         let pause = Pause::at(Moment::BeforeFill, &mut fixture);
         let table = fixture.open();
         table.put(&[1, 2], &[1.0, 1.0]);
         table.checkpoint(0);
+        // A crash leaves every cache empty.
+        drop(table);
+        let table = fixture.open();
         std::thread::scope(|scope| {
             scope.spawn(|| table.get(&[1]));
             pause.wait();
@@ -80,6 +84,34 @@ fn initial_rows_are_uniform_and_unrelated() {
 }
 
 #[test]
+fn normal_rows_have_their_quantiles() {
+    // The share of numbers below the mean plus that many deviations.
+    let normal = [
+        (-3.5, 0.000_232_6),
+        (-2.0, 0.022_75),
+        (-1.0, 0.158_655),
+        (0.0, 0.5),
+        (0.5, 0.691_462),
+        (3.0, 0.998_65),
+    ];
+    for (kind, cut) in [("normal", 0.0), ("truncatedNormal", 0.022_75)] {
+        let initializer = json!({"type": kind, "mean": 1, "std": 2});
+        let numbers = Fixture::full_size(json!({"dimension": 100, "initializer": initializer}))
+            .open()
+            .get(&Vec::from_iter(0..10_000));
+        for (deviations, share) in normal {
+            let expected = ((share - cut) / (1.0_f64 - 2.0 * cut)).clamp(0.0, 1.0);
+            let found =
+                numbers.iter().filter(|&&number| number < 1.0 + 2.0 * deviations).count() as f64 / 1e6;
+            let slack = 4.0 * (expected * (1.0 - expected) / 1e6).sqrt();
+            assert!((found - expected).abs() <= slack, "{kind} at {deviations}: {found}, not {expected}");
+        }
+    }
+    let fixture = Fixture::new(json!({"dimension": 3, "initializer": {"type": "normal", "seed": 7}}));
+    assert_eq!(fixture.open().get(&[0]), [0.0]);
+}
+
+#[test]
 fn a_size_covers_the_index_and_hot_rows_stay() {
     let fixture = Fixture::full_size(json!({"dimension": 64, "caches": {"memory": {"size": "1Mi"}}}));
     let table = fixture.open();
@@ -97,10 +129,10 @@ fn a_size_covers_the_index_and_hot_rows_stay() {
 
 #[test]
 fn a_prefetched_row_is_a_hit() {
-    let fixture = Fixture::new(json!({"dimension": 1}));
+    let fixture = Fixture::new(json!({"dimension": 1, "caches": {"memory": {"rows": 2}}}));
     let table = fixture.open();
-    table.put(&[1], &[1.0]);
-    table.shard.close().unwrap();
+    table.put(&[1, 3, 4], &[1.0; 3]);
+    table.checkpoint(0);
     drop(table);
     let table = fixture.open();
     table.shard.prefetch(&[1, 2]).unwrap();

@@ -2,21 +2,55 @@
 
 #[path = "../harness/mod.rs"]
 mod harness;
+mod preserving;
 
 use harness::{Fixture, model};
 use rand::prelude::*;
 use serde_json::json;
 
 cases!(|rows| json!({"gpu": {"rows": rows}, "memory": {"rows": rows}}));
+cases!(|rows| json!({"gpu": {"rows": rows}}); maths: halves_round_to_nearest_and_keep_small_steps,
+    adam_counts_steps_for_each_row_unless_told);
+cases!("gpu"; tiers: a_scan_leaves_the_hot_rows, a_full_tier_holds_the_shard_and_refuses_more,
+    a_clean_restart_is_warm, dirty_rows_are_counted);
+
+mod over_an_ssd {
+    use super::*;
+
+    cases!(|rows| json!({"gpu": {"rows": rows}, "memory": {"rows": rows}, "ssd": {"rows": 4 * rows}}));
+}
 
 #[test]
 fn matches_a_plain_map() {
-    model::run_seeds(14, |random| {
+    model::run_seeds(20, |seed, random| {
         json!({
-            "gpu": {"rows": ([1, 3, 20, 100, 400].choose(random)), "policy": (["frequency", "lru"].choose(random))},
-            "memory": {"rows": ([1, 7, 400].choose(random))},
+            "gpu": model::any_tier(random, &[1, 3, 20, 100, 400]),
+            "memory": model::any_tier(random, &[1, 7, 400]),
+            "ssd": (seed >= 10).then(|| model::any_tier(random, &[1, 30, 400])),
         })
     });
+}
+
+#[test]
+fn halves_round_as_on_the_cpu() {
+    for (dtype, dimension) in [("float16", 8), ("float16", 7), ("bfloat16", 40)] {
+        let rows = |caches| {
+            let spec = json!({"dimension": dimension, "dtype": dtype, "initializer": {"type": "normal", "std": 0.0001}, "caches": caches});
+            let fixture = Fixture::full_size(spec);
+            let (table, ids, mut random) =
+                (fixture.open(), Vec::from_iter(-20..20), StdRng::seed_from_u64(0));
+            let mut seen = Vec::new();
+            for scale in [1e-4, 1e-2, 1.0, 1e8] {
+                seen.extend(table.get(&ids));
+                table.update(
+                    &ids,
+                    &Vec::from_iter((0..40 * dimension).map(|_| scale * random.random_range(-1.0..1.0))),
+                );
+            }
+            [seen, table.get(&ids)]
+        };
+        assert_eq!(rows(json!({"gpu": {"rows": 30}})), rows(json!({})));
+    }
 }
 
 #[test]

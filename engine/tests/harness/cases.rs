@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
-use embank_api::request::{Lookup, Missing, Write};
+use embank_api::request::{Import, Lookup, Missing, Write};
 use embank_engine::Moment;
 use parking_lot::Mutex;
 use rand::prelude::*;
@@ -17,14 +17,15 @@ pub type Caches = fn(u32) -> Value;
 #[macro_export]
 macro_rules! cases {
     ($caches:expr) => {
-        $crate::cases!($caches; no_row_is_foreign_or_mixed, the_newest_value_outlives_a_paused_write_back,
+        $crate::cases!($caches; cases: no_row_is_foreign_or_mixed, the_newest_value_outlives_a_paused_write_back,
             lookups_store_nothing, awkward_ids_keep_their_own_rows, repeats_take_one_step_and_no_step_is_lost,
-            a_checkpoint_holds_nothing_written_after_its_cut);
+            a_checkpoint_holds_nothing_written_after_its_cut, no_tier_keeps_a_value_from_after_the_checkpoint,
+            a_prefetched_row_shows_a_later_update, an_import_wins_over_every_tier_under_lookups);
     };
-    ($caches:expr; $($name:ident),+) => {$(
+    ($caches:expr; $module:ident: $($name:ident),+) => {$(
         #[test]
         fn $name() {
-            $crate::harness::cases::$name($caches);
+            $crate::harness::$module::$name($caches);
         }
     )+};
 }
@@ -185,4 +186,66 @@ pub fn a_checkpoint_holds_nothing_written_after_its_cut(caches: Caches) {
         (&live[..30], table.get(&ids), table.rows()),
         (&[[3.0; 10], [3.0; 10], [0.5; 10]].concat()[..], live.clone(), 36)
     );
+}
+
+/// Puts the folder of a checkpoint in the place of a shard that has gone on, beside its cache file.
+pub fn no_tier_keeps_a_value_from_after_the_checkpoint(caches: Caches) {
+    let fixture =
+        Fixture::new(json!({"dimension": 1, "optimizer": {"learningRate": 1}, "caches": caches(16)}));
+    let (table, ids) = (fixture.open(), Vec::from_iter(0..300));
+    table.put(&ids, &[5.0; 300]);
+    table.update(&ids, &[1.0; 300]);
+    let copy = fixture.restored(&table.checkpoint(0));
+    table.update(&ids, &[1.0; 300]);
+    assert_eq!(table.get(&ids), [3.0; 300]);
+    table.close();
+    std::fs::copy(fixture.config.cache_file(), copy.config.cache_file()).unwrap();
+    let table = copy.open();
+    assert_eq!((table.get(&ids), table.rows()), (vec![4.0; 300], 300));
+    assert!(table.shard.status().paths["preload"].contains("other rows"));
+}
+
+pub fn a_prefetched_row_shows_a_later_update(caches: Caches) {
+    let fixture =
+        Fixture::new(json!({"dimension": 1, "optimizer": {"learningRate": 1}, "caches": caches(8)}));
+    let table = fixture.open();
+    table.put(&Vec::from_iter(0..400), &[0.0; 400]);
+    for step in 0..400 {
+        let batch = Vec::from_iter((0..8).map(|at| step * 8 % 400 + at));
+        table.shard.prefetch(&batch).unwrap();
+        table.update(&batch, &[-1.0; 8]);
+        assert_eq!(table.get(&batch), [(step / 50 + 1) as f32; 8]);
+    }
+}
+
+pub fn an_import_wins_over_every_tier_under_lookups(caches: Caches) {
+    let fixture =
+        Fixture::new(json!({"dimension": 1, "optimizer": {"learningRate": 1}, "caches": caches(64)}));
+    let (table, ids) = (fixture.open(), Vec::from_iter(0..200));
+    let done = std::sync::atomic::AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut before = vec![f32::MIN; 200];
+            while !done.load(std::sync::atomic::Ordering::Relaxed) {
+                let now = table.get(&ids);
+                assert!(now.iter().zip(&before).all(|(now, before)| now >= before), "a row went back");
+                before = now;
+            }
+        });
+        let rounds = (1..40).map(|round| {
+            let values = vec![10.0 * round as f32; 200].into();
+            table
+                .shard
+                .write(&Write::Import(Import { ids: ids[..].into(), values, ..Import::default() }), None)
+                .unwrap();
+            table.update(&ids[..150], &[-1.0; 150]);
+            table.get(&ids) == [&[10.0 * round as f32 + 1.0; 150][..], &[10.0 * round as f32; 50]].concat()
+        });
+        let wrong = rounds.filter(|right| !right).count();
+        done.store(true, std::sync::atomic::Ordering::Relaxed);
+        assert_eq!(wrong, 0);
+    });
+    drop(table);
+    let table = fixture.open();
+    assert_eq!((table.get(&[0, 199]), table.rows()), (vec![391.0, 390.0], 200));
 }

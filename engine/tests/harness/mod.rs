@@ -1,8 +1,10 @@
 //! What the CPU and GPU tests share. Each scenario takes the `caches` of the table to run it on.
 
 pub mod cases;
+pub mod maths;
 pub mod model;
 pub mod reference;
+pub mod tiers;
 
 use std::num::NonZero;
 use std::path::PathBuf;
@@ -11,6 +13,7 @@ use std::sync::{Arc, LazyLock};
 use embank_api::checkpoint::CheckpointId;
 use embank_api::manifest;
 use embank_api::request::{Lookup, Update, Write};
+use embank_api::stats::CacheStats;
 use embank_engine::{Folder, Seed, Shard, ShardConfig, Tuning, Workers};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -31,8 +34,14 @@ impl Fixture {
         let mut fixture = Self::full_size(spec);
         let row_bytes = 4 * fixture.config.table.spec.dimension as usize + 48;
         let journal_bytes = 2000 * row_bytes as u64;
-        fixture.config.tuning =
-            Tuning { journal_bytes, run_bytes: 100 * row_bytes, chunk_rows: 16, retry_keys: 1 << 16 };
+        fixture.config.tuning = Tuning {
+            journal_bytes,
+            run_bytes: 100 * row_bytes,
+            chunk_rows: 16,
+            bulk_bytes: 10 * row_bytes,
+            retry_keys: 1 << 16,
+            ..fixture.config.tuning
+        };
         fixture
     }
 
@@ -48,6 +57,11 @@ impl Fixture {
             shard: Shard::open(self.config.clone()).unwrap(),
             dimension: self.config.table.spec.dimension as usize,
         }
+    }
+
+    pub fn state_len(&self) -> usize {
+        let spec = &self.config.table.spec;
+        spec.optimizer.kind.state_len(spec.dimension as usize)
     }
 
     pub fn path(&self, inside: &str) -> PathBuf {
@@ -95,6 +109,15 @@ impl Table {
 
     pub fn rows(&self) -> u64 {
         self.shard.status().rows
+    }
+
+    pub fn stats(&self, tier: &str) -> CacheStats {
+        self.shard.status().caches[tier]
+    }
+
+    /// Stops cleanly.
+    pub fn close(self) {
+        self.shard.close().unwrap();
     }
 
     pub fn checkpoint(&self, number: usize) -> CheckpointId {

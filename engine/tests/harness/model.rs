@@ -5,7 +5,7 @@
 use std::collections::HashSet;
 
 use embank_api::checkpoint::CheckpointId;
-use embank_api::request::{Bags, Lookup, Missing, Pooling, Update, Write};
+use embank_api::request::{Bags, Import, Lookup, Missing, Pooling, Update, Write};
 use embank_api::spec::Durability;
 use rand::prelude::*;
 use serde_json::{Value, json};
@@ -14,24 +14,43 @@ use super::reference::Reference;
 use super::{AWKWARD_IDS, Fixture, Table, checkpoint_id};
 
 const STEPS: usize = 250;
+const OTHER_IDS: usize = 300;
 
-pub fn run_seeds(count: u64, caches: impl Fn(&mut StdRng) -> Value) {
+pub fn run_seeds(count: u64, caches: impl Fn(u64, &mut StdRng) -> Value) {
     let chosen = std::env::var("EMBANK_SEEDS").unwrap_or(format!("0..{count}"));
     let (first, end) = chosen.split_once("..").unwrap();
     for seed in first.parse::<u64>().unwrap()..end.parse().unwrap() {
         let mut random = StdRng::seed_from_u64(seed);
-        let optimizer = ["sgd", "adagrad", "rowwiseAdagrad"][seed as usize % 3];
+        let mut optimizer = [
+            json!({"type": "sgd"}),
+            json!({"type": "adagrad"}),
+            json!({"type": "rowwiseAdagrad"}),
+            json!({"type": "adam", "beta2": 0.99}),
+            json!({"type": "ftrl", "l1": 0.5, "l2": 0.25}),
+        ][seed as usize % 5]
+            .clone();
+        // A tiny eps would turn the rounding of a sum near zero into a whole step.
+        (optimizer["learningRate"], optimizer["eps"]) = (json!(0.125), json!(0.25));
+        optimizer["weightDecay"] = json!([0.0, 0.0, 0.0625].choose(&mut random));
         let dimension = [1, 3, 8, 64, 131, 12, 260][seed as usize % 7];
         let spec = json!({
             "dimension": dimension,
-            // A tiny eps would turn the rounding of a sum near zero into a whole step.
-            "optimizer": {"type": optimizer, "learningRate": 0.125, "eps": 0.25},
+            "dtype": (["float32", "float16", "float32", "float32", "bfloat16", "float32"][seed as usize % 6]),
+            "optimizer": optimizer,
             "initializer": {"low": -1, "high": 1, "seed": seed},
             "durability": if seed % 4 == 3 { "checkpoint" } else { "journal" },
-            "caches": caches(&mut random),
+            "caches": caches(seed, &mut random),
         });
         println!("seed {seed}: {spec}");
         Run::new(Fixture::new(spec), random).drive();
+    }
+}
+
+/// A tier of one of these sizes, or one that holds every id of the model.
+pub fn any_tier(random: &mut StdRng, rows: &[u32]) -> Value {
+    match *["frequency", "frequency", "frequency", "lru", "lru", "full"].choose(random).unwrap() {
+        "full" => json!({"rows": AWKWARD_IDS.len() + OTHER_IDS, "policy": "full"}),
+        policy => json!({"rows": rows.choose(random), "policy": policy}),
     }
 }
 
@@ -40,6 +59,7 @@ pub struct Requests {
     pub random: StdRng,
     pub ids: Vec<i64>,
     pub dimension: usize,
+    pub state_len: usize,
 }
 
 impl Requests {
@@ -74,9 +94,22 @@ impl Requests {
     }
 
     pub fn write(&mut self, ids: Vec<i64>) -> Write<'static> {
-        match self.random.random_range(0..6) {
+        match self.random.random_range(0..7) {
             0 => Write::Put { values: self.numbers(ids.len() * self.dimension).into(), ids: ids.into() },
             1 => Write::Delete { ids: ids[..ids.len() / 4].to_vec().into() },
+            2 => {
+                let state_len = if self.random.random() { self.state_len } else { 0 };
+                let state = self
+                    .numbers(ids.len() * state_len)
+                    .into_iter()
+                    .map(|number| 1.0 + number.abs())
+                    .collect();
+                Write::Import(Import {
+                    values: self.numbers(ids.len() * self.dimension).into(),
+                    ids: ids.into(),
+                    state,
+                })
+            }
             _ => {
                 let lookup = self.lookup(ids);
                 let gradients = self.numbers(lookup.result_rows() * self.dimension).into();
@@ -86,7 +119,7 @@ impl Requests {
                     gradients,
                     bags: lookup.bags,
                     learning_rate,
-                    step: None,
+                    step: self.random.random_bool(0.5).then(|| self.random.random_range(1..50)),
                 })
             }
         }
@@ -108,11 +141,11 @@ struct Run {
 
 impl Run {
     fn new(fixture: Fixture, mut random: StdRng) -> Self {
-        let ids: Vec<_> = AWKWARD_IDS.into_iter().chain((0..300).map(|_| random.random())).collect();
+        let ids: Vec<_> = AWKWARD_IDS.into_iter().chain((0..OTHER_IDS).map(|_| random.random())).collect();
         let table = fixture.open();
-        let reference = Reference::new(fixture.config.table.spec.optimizer, &ids, &table.get(&ids));
+        let reference = Reference::new(&fixture.config.table.spec, &ids, &table.get(&ids));
         Self {
-            requests: Requests { random, ids, dimension: table.dimension },
+            requests: Requests { random, ids, dimension: table.dimension, state_len: fixture.state_len() },
             epochs: [table.shard.epoch().number].into(),
             table: Some(table),
             fixture,
@@ -159,7 +192,7 @@ impl Run {
         let write = self.requests.write(ids);
         let key = step.is_multiple_of(2).then(|| step.to_string());
         self.table().shard.write(&write, key.as_deref()).unwrap();
-        self.reference.write(&write);
+        self.reference.follow(&write, self.table.as_ref().unwrap());
         self.keyed.extend(key.map(|key| (key, write)));
     }
 
@@ -170,7 +203,7 @@ impl Run {
         assert_eq!(table.rows(), expected.rows.len() as u64);
         let gradients = self.requests.numbers(ids.len() * table.dimension);
         table.update(&ids, &gradients);
-        expected.write(&super::update(&ids, &gradients));
+        expected.follow(&super::update(&ids, &gradients), &table);
         expected.check(&Lookup::of(&ids), Ok(table.get(&ids)));
     }
 
@@ -209,8 +242,8 @@ pub fn run_large(caches: Value, dimension: usize, optimizer: &str, rows: usize, 
     let mut random = StdRng::seed_from_u64(dimension as u64);
     let ids: Vec<i64> = (0..rows).map(|_| random.random()).collect();
     let table = fixture.open();
-    let mut reference = Reference::new(fixture.config.table.spec.optimizer, &ids, &table.get(&ids));
-    let mut requests = Requests { random, ids: ids.clone(), dimension };
+    let mut reference = Reference::new(&fixture.config.table.spec, &ids, &table.get(&ids));
+    let mut requests = Requests { random, ids: ids.clone(), dimension, state_len: fixture.state_len() };
     let mut saved = None;
     for step in 0..16 {
         let (written, read) = (requests.some_ids(batch), requests.some_ids(batch));

@@ -4,14 +4,15 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use embank_api::request::{Bags, Import, Lookup, Missing, Pooling, Write};
-use embank_api::spec::{Optimizer, OptimizerKind};
+use embank_api::spec::{Dtype, Optimizer, OptimizerKind, TableSpec};
 
 #[derive(Clone)]
 pub struct Reference {
     dimension: usize,
+    dtype: Dtype,
     optimizer: Optimizer,
     initial: Arc<HashMap<i64, Vec<f32>>>,
-    /// Weights, and a running sum for each.
+    /// Weights, and the optimiser's state.
     pub rows: HashMap<i64, (Vec<f64>, Vec<f64>)>,
 }
 
@@ -34,10 +35,16 @@ fn widen(numbers: &[f32]) -> Vec<f64> {
 
 impl Reference {
     /// `initial` has the rows that an empty table gives for `ids`.
-    pub fn new(optimizer: Optimizer, ids: &[i64], initial: &[f32]) -> Self {
+    pub fn new(spec: &TableSpec, ids: &[i64], initial: &[f32]) -> Self {
         let dimension = initial.len() / ids.len();
         let initial = ids.iter().copied().zip(initial.chunks(dimension).map(Vec::from)).collect();
-        Self { dimension, optimizer, initial: Arc::new(initial), rows: HashMap::new() }
+        Self {
+            dimension,
+            dtype: spec.dtype,
+            optimizer: spec.optimizer,
+            initial: Arc::new(initial),
+            rows: HashMap::new(),
+        }
     }
 
     /// Gives each number with the error that float32 may give it, or `None` for a missing row.
@@ -64,8 +71,12 @@ impl Reference {
         let dimension = self.dimension;
         match write {
             Write::Put { ids, values } | Write::Import(Import { ids, values, .. }) => {
-                let rows = values.chunks(dimension).map(|row| (widen(row), vec![0.0; dimension]));
-                self.rows.extend(ids.iter().copied().zip(rows));
+                let len = self.optimizer.kind.state_len(dimension);
+                let given = if let Write::Import(import) = write { &import.state[..] } else { &[] };
+                for (at, (&id, row)) in ids.iter().zip(values.chunks(dimension)).enumerate() {
+                    let state = given.get(at * len..(at + 1) * len).map_or(vec![0.0; len], widen);
+                    self.rows.insert(id, (widen(row), state));
+                }
             }
             Write::Delete { ids } => ids.iter().for_each(|id| drop(self.rows.remove(id))),
             Write::Update(update) => {
@@ -77,23 +88,75 @@ impl Reference {
                     }
                 }
                 let rate = update.learning_rate.map_or(self.optimizer.learning_rate, f64::from);
-                sums.into_iter().for_each(|(id, gradient)| self.step(id, &gradient, rate));
+                sums.into_iter().for_each(|(id, gradient)| self.step(id, &gradient, rate, update.step));
             }
         }
     }
 
-    fn step(&mut self, id: i64, gradient: &[f64], rate: f64) {
-        let fresh = || (widen(&self.initial[&id]), vec![0.0; gradient.len()]);
-        let (weights, squares) = self.rows.entry(id).or_insert_with(fresh);
-        let mean_square = gradient.iter().map(|g| g * g).sum::<f64>() / gradient.len() as f64;
-        for ((weight, squares), g) in weights.iter_mut().zip(squares).zip(gradient) {
-            *squares += if self.optimizer.kind == OptimizerKind::Adagrad { g * g } else { mean_square };
-            let divisor = if self.optimizer.kind == OptimizerKind::Sgd {
-                1.0
-            } else {
-                squares.sqrt() + self.optimizer.eps
-            };
-            *weight -= rate * g / divisor;
+    /// As the papers and PyTorch's documentation have it.
+    fn step(&mut self, id: i64, gradient: &[f64], rate: f64, step: Option<u64>) {
+        let (optimizer, len) = (self.optimizer, self.dimension);
+        let fresh = || (widen(&self.initial[&id]), vec![0.0; optimizer.kind.state_len(len)]);
+        let (weights, state) = self.rows.entry(id).or_insert_with(fresh);
+        let gradient =
+            Vec::from_iter(gradient.iter().zip(&*weights).map(|(g, w)| g + optimizer.weight_decay * w));
+        let (eps, [beta1, beta2], [beta, l1, l2]) = (optimizer.eps(), optimizer.betas(), optimizer.ftrl());
+        match optimizer.kind {
+            OptimizerKind::RowwiseAdagrad => {
+                state[0] += gradient.iter().map(|g| g * g).sum::<f64>() / len as f64
+            }
+            OptimizerKind::Adam => state[2 * len] = step.map_or(state[2 * len] + 1.0, |step| step as f64),
+            _ => {}
+        }
+        for (at, (w, g)) in weights.iter_mut().zip(gradient).enumerate() {
+            match optimizer.kind {
+                OptimizerKind::Sgd => *w -= rate * g,
+                OptimizerKind::RowwiseAdagrad => *w -= rate * g / (state[0].sqrt() + eps),
+                OptimizerKind::Adagrad => {
+                    state[at] += g * g;
+                    *w -= rate * g / (state[at].sqrt() + eps);
+                }
+                OptimizerKind::Adam => {
+                    state[at] = beta1 * state[at] + (1.0 - beta1) * g;
+                    state[len + at] = beta2 * state[len + at] + (1.0 - beta2) * g * g;
+                    let size =
+                        rate * (1.0 - beta2.powf(state[2 * len])).sqrt() / (1.0 - beta1.powf(state[2 * len]));
+                    *w -= size * state[at] / (state[len + at].sqrt() + eps);
+                }
+                OptimizerKind::Ftrl => {
+                    let sigma = ((state[len + at] + g * g).sqrt() - state[len + at].sqrt()) / rate;
+                    let (z, n) = (state[at] + g - sigma * *w, state[len + at] + g * g);
+                    (state[at], state[len + at]) = (z, n);
+                    *w = if z.abs() <= l1 {
+                        0.0
+                    } else {
+                        -(z - z.signum() * l1) / ((beta + n.sqrt()) / rate + l2)
+                    };
+                }
+            }
+        }
+    }
+
+    /// Follows a write that the table has taken. Half precision rounds by chance, so each weight is
+    /// checked to be a neighbour of the exact one, and then taken as it is.
+    #[track_caller]
+    pub fn follow(&mut self, write: &Write, table: &super::Table) {
+        self.write(write);
+        let spacing = match self.dtype {
+            Dtype::Float32 => return,
+            Dtype::Float16 => 0.5_f64.powi(10),
+            Dtype::Bfloat16 => 0.5_f64.powi(7),
+        };
+        for (id, found) in write.ids().iter().zip(table.get(write.ids()).chunks(self.dimension)) {
+            for (exact, found) in
+                self.rows.get_mut(id).into_iter().flat_map(|row| &mut row.0).zip(widen(found))
+            {
+                assert!(
+                    (found - *exact).abs() <= spacing * exact.abs() + 2e-5,
+                    "id {id}: {found}, not {exact}"
+                );
+                *exact = found;
+            }
         }
     }
 

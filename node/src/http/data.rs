@@ -30,6 +30,7 @@ enum Format {
 struct Payload {
     format: Format,
     body: Counted<Vec<u8>>,
+    _decoded: Counted<()>,
 }
 
 impl Payload {
@@ -48,7 +49,18 @@ impl Payload {
                 );
             }
         };
-        Ok(Self { format, body: app.budget.read(request.into_body(), MAX_BODY_BYTES).await? })
+        let body = app.budget.read(request.into_body(), MAX_BODY_BYTES).await?;
+        // In JSON, two characters can stand for a number of eight bytes.
+        let text = if format == Format::Json { &body.contents[..] } else { &[] };
+        let bytes = size_of::<i64>()
+            * aside_if_large(text.len(), || text.iter().filter(|&&byte| byte == b',').count());
+        ensure!(
+            bytes <= MAX_BODY_BYTES,
+            TooLarge,
+            "the body has over {} numbers; send fewer, or use safetensors",
+            MAX_BODY_BYTES / size_of::<i64>()
+        );
+        Ok(Self { format, body, _decoded: app.budget.count(bytes, || ())? })
     }
 
     fn decode(&self) -> Result<Message<'_>> {
