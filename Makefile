@@ -14,12 +14,14 @@ VENV := $(EMBANK_CACHE)/venv
 WHEELS := $(EMBANK_CACHE)/wheels
 NVCC := $(EMBANK_CACHE)/nvcc
 HELM := $(EMBANK_CACHE)/helm
+# PyTorch, and the other libraries that the tests and benchmarks run beside.
 PEERS := $(EMBANK_CACHE)/peers
 # A Python whose PyTorch can use the GPU. Our wheel goes beside it, not into it.
 export GPU_PYTHON ?= python3
 GPU_SITE := $(EMBANK_CACHE)/gpu-site
 PTX := engine/kernels/kernels.ptx
-CRD := crds/embeddingtables.yaml
+CRD := crds/embank.yaml
+FIELDS := docs/fields.md
 # The Python module is tested from Python. Leaving it out spares linking libpython.
 CARGO_TEST := cargo test --locked --workspace --exclude embank-python
 
@@ -27,15 +29,16 @@ SHELL := bash
 .SHELLFLAGS := -e -o pipefail -c
 .NOTPARALLEL:
 .PHONY: demo test e2e dist bench lint generate test-gpu bench-gpu
-.PHONY: setup embank operator wheel emulator helm gpu-site generated
+.PHONY: setup embank operator wheel peers peers-wheel emulator helm gpu-site generated
 
 demo: embank wheel
 	@$(EMBANK_PYTHON) examples/demo.py --embank $(EMBANK_BIN_DIR)/embank $(if $(RATINGS),--ratings "$$RATINGS")
 
-test: embank wheel emulator
+test: embank peers-wheel emulator
+	@scripts/conda-env $(EMBANK_CACHE)/minio minio-server
 	$(CARGO_TEST)
 	LD_LIBRARY_PATH=$(EMBANK_GPU_EMULATOR) $(CARGO_TEST) --test gpu -- --skip on_a_card
-	$(EMBANK_PYTHON) -m pytest -q
+	$(PEERS)/bin/python -m pytest -q
 
 e2e: embank operator wheel
 	tests/e2e/run
@@ -46,12 +49,15 @@ dist: embank operator wheel helm
 	cp $(WHEELS)/*.whl dist/
 	$(HELM)/bin/helm package charts/embank --destination dist
 
-bench: wheel
+# Usage: $(call run_bench,FILE,ITS TARGETS). With TARGETS, only the files that have one of them run.
+run_bench = $(if $(filter $(2),$(or $(TARGETS),$(2))),PATH="$(PEERS)/bin:$$PATH" python benches/$(1).py \
+  --programs $(EMBANK_BIN_DIR) $(filter $(2),$(TARGETS)))
+
+bench: peers-wheel
 	cargo build --locked --release -p embank-cli -p embank-bench
-	@scripts/conda-env $(PEERS) python=3.12 pip numpy pytorch-cpu=2.13 redis-server=7
-	@$(PEERS)/bin/pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 redis hiredis
-	@$(PEERS)/bin/pip install --quiet --no-deps --force-reinstall $(WHEELS)/*.whl
-	PATH="$(PEERS)/bin:$$PATH" python benches/cpu.py --programs $(EMBANK_BIN_DIR) $(TARGETS)
+	$(call run_bench,cpu,C1 C2 C3 C4 C5)
+	$(call run_bench,workflows,C3 C6)
+	$(call run_bench,checkpoints,C9 C10 transfers)
 
 test-gpu: gpu-site
 	PYTHONPATH=$(GPU_SITE) tests/gpu/run "$$($(CARGO_TEST) --test gpu --no-run 2>&1 | tee /dev/stderr | \
@@ -60,18 +66,18 @@ test-gpu: gpu-site
 bench-gpu: embank gpu-site
 	PYTHONPATH=$(GPU_SITE) $(GPU_PYTHON) benches/gpu.py --embank $(EMBANK_BIN_DIR)/embank
 
-lint: generated helm
+lint: generated helm peers
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --test gpu -- -D warnings
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
-	$(VENV)/bin/mypy
+	$(VENV)/bin/mypy --python-executable $(PEERS)/bin/python
 	$(HELM)/bin/helm lint --strict charts/embank
-	@for file in $(PTX) $(CRD); do cmp -s $$file $(EMBANK_CACHE)/generated/$$(basename $$file) || \
+	@for file in $(PTX) $(CRD) $(FIELDS); do cmp -s $$file $(EMBANK_CACHE)/generated/$$(basename $$file) || \
 	  { echo "$$file is stale: run make generate" >&2; exit 1; }; done
 
 generate: generated
-	for file in $(PTX) $(CRD); do cp $(EMBANK_CACHE)/generated/$$(basename $$file) $$file; done
+	for file in $(PTX) $(CRD) $(FIELDS); do cp $(EMBANK_CACHE)/generated/$$(basename $$file) $$file; done
 
 setup:
 	@scripts/install-system
@@ -90,12 +96,24 @@ wheel: setup
 	$(VENV)/bin/maturin build --release --interpreter $(EMBANK_PYTHON) --out $(WHEELS)
 	@$(VENV)/bin/pip install --quiet --force-reinstall --no-deps $(WHEELS)/*.whl
 
+# PyPI's PyTorch would bring gigabytes of CUDA libraries.
+peers:
+	@scripts/conda-env $(PEERS) python=3.12 pip numpy pytorch-cpu=2.13 redis-server=7
+	@cmp -s requirements-test.txt $(PEERS)/requirements.txt || { \
+	  $(PEERS)/bin/pip install --quiet -r requirements-test.txt && \
+	  $(PEERS)/bin/pip install --quiet --no-deps torchrec==1.9.2 && \
+	  cp requirements-test.txt $(PEERS)/requirements.txt; }
+
+peers-wheel: peers wheel
+	@$(PEERS)/bin/pip install --quiet --force-reinstall --no-deps $(WHEELS)/*.whl
+
 # A misaligned access traps here, as it does on a card.
 emulator: setup
 	@mkdir -p $(EMBANK_GPU_EMULATOR)
 	c++ -std=c++17 -O2 -shared -fPIC -Wall -Wno-unknown-pragmas -U_FORTIFY_SOURCE -fno-strict-aliasing \
 	  -ffp-contract=off -fsanitize=alignment -fsanitize-undefined-trap-on-error -Wl,-Bsymbolic -Iengine/kernels \
 	  tests/gpu-emulator/driver.cpp -o $(EMBANK_GPU_EMULATOR)/libcuda.so
+	@ln -sf libcuda.so $(EMBANK_GPU_EMULATOR)/libcufile.so.0
 
 helm:
 	@scripts/conda-env $(HELM) kubernetes-helm
@@ -111,3 +129,4 @@ generated: operator
 	$(NVCC)/bin/nvcc -ccbin c++ -ptx -arch=compute_75 -std=c++17 -fmad=false engine/kernels/kernels.cu \
 	  -o $(EMBANK_CACHE)/generated/$(notdir $(PTX))
 	$(EMBANK_BIN_DIR)/embank-operator crd > $(EMBANK_CACHE)/generated/$(notdir $(CRD))
+	$(EMBANK_BIN_DIR)/embank-operator fields > $(EMBANK_CACHE)/generated/$(notdir $(FIELDS))
