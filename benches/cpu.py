@@ -67,8 +67,8 @@ class Workload:
 def compare(target: str, work: str, peer: str, rates: list[float], must: float, goal: float) -> None:
     ratio = rates[0] / rates[1]
     figures = (
-        f"{rates[0] / 1e6:.1f}",
-        f"{peer}: {rates[1] / 1e6:.2f}",
+        f"{rates[0] / 1e6:.3g}",
+        f"{peer}: {rates[1] / 1e6:.3g}",
         f"{ratio:.2f}x",
         f"{must}x",
         f"{goal}x",
@@ -93,16 +93,41 @@ def take_turns(
     return [rounds * batches * BATCH / seconds for (_, batches), seconds in zip(sides, spent, strict=True)]
 
 
-def engine_lookups(load: Workload, folder: Path, programs: Path) -> None:
-    write_manifest(folder, dimension=DIMENSION, durability="checkpoint", caches=ALL_ROWS)
+def beside_rocksdb(load: Workload, job: str, folder: Path, programs: Path) -> dict[str, list[float]]:
+    """For each distribution, the rate of each manifest in the folder, then RocksDB's."""
     load.ids.tofile(folder / "ids")
     for name in DISTRIBUTIONS:
-        load.streams[name][: 1024 * BATCH].tofile(folder / name)
-    rates = json.loads(
-        subprocess.check_output([programs / "embank-bench", folder, str(BATCH), *DISTRIBUTIONS])
-    )
-    for name in DISTRIBUTIONS:
-        compare("C1", f"lookup, {name}", "RocksDB", rates[name], 30, 55)
+        load.streams[name][: 2048 * BATCH].tofile(folder / name)
+    command = [str(programs / "embank-bench"), job, str(folder), str(BATCH), *DISTRIBUTIONS]
+    rates: dict[str, list[float]] = json.loads(subprocess.check_output(command))
+    return rates
+
+
+def engine_lookups(load: Workload, folder: Path, programs: Path) -> None:
+    write_manifest(folder, dimension=DIMENSION, durability="checkpoint", caches=ALL_ROWS)
+    for name, rates in beside_rocksdb(load, "memory", folder, programs).items():
+        compare("C1", f"lookup, {name}", "RocksDB", rates, 30, 55)
+
+
+def disk_lookups(load: Workload, folder: Path, programs: Path) -> None:
+    tables = {
+        "no SSD tier": {"memory": {"size": "114Mi"}, "store": {"size": "14Mi", "directIo": True}},
+        "SSD tier": {
+            "memory": {"size": "88Mi"},
+            "ssd": {"rows": ROWS},
+            "store": {"size": "4Mi", "directIo": True},
+        },
+    }
+    for number, caches in enumerate(tables.values()):
+        manifest = write_manifest(folder, dimension=DIMENSION, durability="checkpoint", caches=caches)
+        plan = subprocess.check_output([programs / "embank", "plan", "-f", manifest, "--rows=1", "--json"])
+        parts = {part["name"]: part["bytes"] for part in json.loads(plan)["tables"][0]["parts"]}
+        assert parts["memory cache"] + parts["RocksDB"] + parts.get("SSD index and buffers", 0) <= 128 << 20
+        manifest.rename(folder / f"{number}.yaml")
+    for name, (*ours, peer) in beside_rocksdb(load, "disk", folder, programs).items():
+        must, goal = (1, 2) if name == "uniform" else (3, 6)
+        for tiers, rate in zip(tables, ours, strict=True):
+            compare("C5", f"lookup from disk, {tiers}, {name}", "RocksDB", [rate, peer], must, goal)
 
 
 class Dense:
@@ -272,7 +297,7 @@ def main() -> None:
     parser.add_argument("--programs", type=Path, required=True, help="the folder of embank and embank-bench")
     parser.add_argument("--seconds", type=float, default=60, help="how long each side trains in C3")
     parser.add_argument(
-        "targets", nargs="*", help="any of C1, C2, C3 and C4, which includes C7; all by default"
+        "targets", nargs="*", help="any of C1 to C5, of which C4 includes C7; all by default"
     )
     arguments = parser.parse_args()
     benchmarks: dict[str, Callable[[Workload, Path, Path], None]] = {
@@ -280,6 +305,7 @@ def main() -> None:
         "C2": pooled_lookups,
         "C3": lambda load, folder, _: training(load, folder, arguments.seconds),
         "C4": served_lookups,
+        "C5": disk_lookups,
     }
     load = Workload()
     report_header("", "Work", "Embank, M ids/s", "Peer, M ids/s", "Ratio", "Must", "Goal", "")

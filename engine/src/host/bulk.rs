@@ -30,7 +30,7 @@ impl Host {
     ) -> Result<()> {
         let (mut ids, mut rows) = (Vec::new(), Vec::new());
         for heats in if hottest_first { vec![3..=3, 1..=2, 0..=0] } else { vec![0..=3] } {
-            let steps = self.tiers.read().memory.sweep_steps(self.chunk_rows.div_ceil(8));
+            let steps = self.tiers.read().memory.parts(self.chunk_rows.div_ceil(8));
             for buckets in steps {
                 self.tiers.read().memory.copy_out(buckets, &heats, &mut ids, &mut rows);
                 if !keep(&ids, &rows)? {

@@ -70,10 +70,10 @@ impl Host {
     /// Writes the marked rows, and makes `folder` a copy of the store as of the cut. It may be
     /// called again after a failure. The GPU tier has already handed over its marked rows.
     pub fn finish_cut(&self, folder: &Path) -> Result<()> {
-        let steps = self.tiers.read().memory.sweep_steps(SWEEP_ROWS.min(self.chunk_rows));
-        for buckets in steps {
+        let (mut next, rows) = (Some(0), SWEEP_ROWS.min(self.chunk_rows));
+        while let Some(bucket) = next {
             self.wait_to_sweep()?;
-            self.edit(|Tiers { memory, queue, .. }| memory.sweep(buckets, queue));
+            next = self.edit(|Tiers { memory, queue, .. }| memory.sweep(bucket, rows, queue));
         }
         self.edit(|tiers| tiers.queue.seal());
         self.wait_until(|queue| queue.oldest_sealed().is_none())?;

@@ -21,6 +21,8 @@ use crate::maths::with_simd;
 use crate::slab::{SharedRows, Slab, prefetch_row};
 
 pub const SCRATCH_ROWS: usize = 3;
+/// The most of the index that one step of a sweep reads.
+const SWEEP_BUCKETS: usize = 1 << 14;
 const NO_SLOT: u32 = u32::MAX;
 
 /// Receives a dirty or marked row that the tier is about to overwrite or drop.
@@ -60,6 +62,7 @@ pub struct MemoryTier {
     evictions: u64,
     /// Dirty and marked rows.
     unwritten: usize,
+    marked: usize,
 }
 
 impl MemoryTier {
@@ -79,6 +82,7 @@ impl MemoryTier {
             first_free: NO_SLOT,
             evictions: 0,
             unwritten: 0,
+            marked: 0,
         })
     }
 
@@ -196,6 +200,7 @@ impl MemoryTier {
         let mut all_missed = Vec::new();
         for (missed, marked_ids, marked_rows, dirtied) in results {
             self.unwritten += dirtied;
+            self.marked -= marked_ids.len();
             all_missed.extend(missed);
             for (id, row) in marked_ids.into_iter().zip(marked_rows.chunks_exact(shape.width())) {
                 spill.take(id, Dirt::Marked, &row[..shape.weight_len], &row[shape.weight_len..]);
@@ -253,6 +258,7 @@ impl MemoryTier {
         let before = self.index.swap_dirt(entry, dirt);
         self.unwritten =
             self.unwritten + usize::from(dirt != Dirt::Clean) - usize::from(before != Dirt::Clean);
+        self.marked -= usize::from(before == Dirt::Marked);
         before
     }
 
@@ -285,17 +291,25 @@ impl MemoryTier {
 
     pub fn mark_dirty(&mut self) {
         self.index.mark_dirty();
+        self.marked = self.unwritten;
     }
 
-    /// The parts of the index to [`sweep`](Self::sweep), each with about `rows` rows at most.
-    pub fn sweep_steps(&self, rows: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+    /// The index in parts, each with about `rows` rows at most.
+    pub fn parts(&self, rows: usize) -> impl Iterator<Item = Range<usize>> + use<> {
         let (count, step) = (self.index.bucket_count(), rows.div_ceil(3));
         (0..count).step_by(step).map(move |start| start..count.min(start + step))
     }
 
-    /// Spills the marked rows of these buckets, which stay here as clean ones.
-    pub fn sweep(&mut self, buckets: Range<usize>, spill: &mut impl Spill) {
-        let marked: Vec<Entry> = buckets.flat_map(|bucket| self.index.marked_in(bucket)).collect();
+    /// Spills about `rows` marked rows from that bucket on, which stay here as clean ones. Gives the
+    /// bucket to go on from, unless none is marked any more.
+    pub fn sweep(&mut self, first: usize, rows: usize, spill: &mut impl Spill) -> Option<usize> {
+        let (mut marked, mut next) = (Vec::new(), first);
+        while marked.len() < rows.min(self.marked)
+            && next < self.index.bucket_count().min(first + SWEEP_BUCKETS)
+        {
+            marked.extend(self.index.marked_in(next));
+            next += 1;
+        }
         for (at, &entry) in marked.iter().enumerate() {
             if let Some(ahead) = marked.get(at + 8) {
                 let (weights, state) = self.row(ahead.slot());
@@ -304,6 +318,7 @@ impl MemoryTier {
             }
             self.clean(entry, spill);
         }
+        (self.marked > 0 && next < self.index.bucket_count()).then_some(next)
     }
 
     /// Replaces `ids` and `rows` with the rows of these buckets that have one of those heats.

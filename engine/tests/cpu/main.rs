@@ -108,7 +108,7 @@ fn normal_rows_have_their_quantiles() {
         }
     }
     let fixture = Fixture::new(json!({"dimension": 3, "initializer": {"type": "normal", "seed": 7}}));
-    assert_eq!(fixture.open().get(&[0]), [0.0]);
+    assert_eq!(fixture.open().get(&[0]), [0.016211608, 0.025612354, -0.006821961]);
 }
 
 #[test]

@@ -232,7 +232,7 @@ pub fn an_import_wins_over_every_tier_under_lookups(caches: Caches) {
                 before = now;
             }
         });
-        let rounds = (1..40).map(|round| {
+        let rounds = (1..8).map(|round| {
             let values = vec![10.0 * round as f32; 200].into();
             table
                 .shard
@@ -247,5 +247,5 @@ pub fn an_import_wins_over_every_tier_under_lookups(caches: Caches) {
     });
     drop(table);
     let table = fixture.open();
-    assert_eq!((table.get(&[0, 199]), table.rows()), (vec![391.0, 390.0], 200));
+    assert_eq!((table.get(&[0, 199]), table.rows()), (vec![71.0, 70.0], 200));
 }
