@@ -8,7 +8,6 @@ pub enum Reason {
     MissingSecret,
     InvalidSecret,
     ApiRefused,
-    NamespaceDeleted,
     NoGpu,
     VolumeUnbound,
     Unschedulable,
@@ -66,11 +65,7 @@ impl From<embank_api::Error> for Halt {
 impl From<kube::Error> for Halt {
     fn from(error: kube::Error) -> Self {
         let kube::Error::Api(refusal) = &error else { return Self::Retry(error) };
-        let mut causes = refusal.details.iter().flat_map(|details| &details.causes);
         match refusal.code {
-            _ if causes.any(|cause| cause.reason == "NamespaceTerminating") => {
-                Reason::NamespaceDeleted.because("the namespace is being deleted").into()
-            }
             400 | 403 | 413 | 422 => Reason::ApiRefused.because(&refusal.message).into(),
             // An apply that doesn't fit the schema, such as one that repeats a key, gets 500.
             500 if refusal.message.contains("typed patch") => {

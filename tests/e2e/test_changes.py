@@ -35,7 +35,7 @@ def test_a_pod_has_what_it_needs_and_no_more(table):
         "uploader",
         "true",
     )
-    files = kubectl("exec", "changing-0", "--", "find", "/etc/embank-tls", "/run", "-not", "-type", "d")
+    files = kubectl("exec", "changing-0", "--", "sh", "-c", "ls /etc/embank-tls; cat /proc/mounts")
     assert "tls.key" in files
     assert "ca.key" not in files
     assert "serviceaccount" not in files

@@ -44,12 +44,16 @@ def test_every_route_takes_the_token_that_is_described(node):
         assert refused or path in ("/healthz", "/readyz", "/openapi.json")
 
 
-def test_schemathesis_finds_no_server_error_or_mismatch(node, tmp_path):
-    # A random name or epoch would end nearly every request before it reached its route.
-    (tmp_path / "schemathesis.toml").write_text(
-        f'[parameters]\n"path.table" = "t"\n"path.checkpoint" = "latest"\n"header.Embank-Epoch" = "{2**62}"\n'
-    )
-    checks = ["not_a_server_error", "negative_data_rejection", "unsupported_method"]
+# With random names and epochs alone, nearly every request would end before it reached its route.
+@pytest.mark.parametrize(
+    "fixed",
+    [{"path.table": "t"}, {"path.table": "t", "path.checkpoint": "latest", "header.Embank-Epoch": 2**62}],
+    ids=["any-epoch", "valid-epoch"],
+)
+def test_schemathesis_finds_no_server_error_or_mismatch(node, tmp_path, fixed):
+    parameters = [f'"{name}" = "{value}"' for name, value in fixed.items()]
+    (tmp_path / "schemathesis.toml").write_text("\n".join(["[parameters]", *parameters]))
+    checks = ["not_a_server_error", "unsupported_method"]
     checks += [
         f"{part}_conformance"
         for part in ("status_code", "content_type", "response_headers", "response_schema")

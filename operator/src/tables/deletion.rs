@@ -10,10 +10,10 @@ use embank_api::checkpoint::{CheckpointRequest, CheckpointState};
 use embank_api::spec::DeletionPolicy;
 use embank_api::{Code, Result};
 use k8s_openapi::api::apps::v1::StatefulSet;
-use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
-use kube::api::{Patch, PatchParams};
+use kube::api::{Patch, PatchParams, PostParams};
 use kube::runtime::controller::Action;
 use kube::runtime::events::EventType::{Normal, Warning};
 use serde_json::json;
@@ -102,7 +102,7 @@ async fn secure_data(resource: &EmbeddingTable, children: &Children<'_>) -> kube
     }
     let findings = survey(resource, cluster).await?;
     let hindrance = findings.not_ready.as_ref().filter(|problem| problem.reason.is_fault());
-    if hindrance.is_some_and(|problem| problem.reason == Reason::NamespaceDeleted) {
+    if hindrance.is_some() && is_namespace_terminating(children).await {
         return Ok(Next::KeepVolumes);
     }
     if !table.created && findings.ready_shards == 0 {
@@ -139,6 +139,21 @@ async fn is_orphaning(resource: &EmbeddingTable, children: &Children<'_>) -> kub
     let disowned =
         set.is_some_and(|set| set.labels().get(UID_LABEL) == Some(&table.identity.uid) && !table.owns(&set));
     Ok(disowned || has_finalizer(resource, "orphan"))
+}
+
+/// Then the pods and volumes are going, and can't be made again. A trial creation shows it, with no
+/// need of a permission outside the namespace.
+async fn is_namespace_terminating(children: &Children<'_>) -> bool {
+    let trial =
+        ConfigMap { metadata: children.table.child(children.table.manifest_name()), ..Default::default() };
+    let dry_run = PostParams { dry_run: true, ..Default::default() };
+    let outcome = children.cluster.api(children.namespace()).create(&dry_run, &trial).await;
+    let Err(kube::Error::Api(refusal)) = outcome else { return false };
+    refusal
+        .details
+        .iter()
+        .flat_map(|details| &details.causes)
+        .any(|cause| cause.reason == "NamespaceTerminating")
 }
 
 /// Fails until the checkpoint is complete. It is found again by its name, so a restart loses nothing.
