@@ -13,6 +13,7 @@ export ROCKSDB_STATIC := 1
 VENV := $(EMBANK_CACHE)/venv
 WHEELS := $(EMBANK_CACHE)/wheels
 NVCC := $(EMBANK_CACHE)/nvcc
+MINIO := $(EMBANK_CACHE)/minio
 HELM := $(EMBANK_CACHE)/helm
 # PyTorch, and the other libraries that the tests and benchmarks run beside.
 PEERS := $(EMBANK_CACHE)/peers
@@ -29,13 +30,12 @@ SHELL := bash
 .SHELLFLAGS := -e -o pipefail -c
 .NOTPARALLEL:
 .PHONY: demo test e2e dist bench lint generate test-gpu bench-gpu
-.PHONY: setup embank operator wheel peers peers-wheel emulator helm gpu-site generated
+.PHONY: setup embank operator wheel peers peers-wheel emulator minio helm gpu-site generated
 
 demo: embank wheel
 	@$(EMBANK_PYTHON) examples/demo.py --embank $(EMBANK_BIN_DIR)/embank $(if $(RATINGS),--ratings "$$RATINGS")
 
-test: embank peers-wheel emulator
-	@scripts/conda-env $(EMBANK_CACHE)/minio minio-server
+test: embank peers-wheel emulator minio
 	$(CARGO_TEST)
 	LD_LIBRARY_PATH=$(EMBANK_GPU_EMULATOR) $(CARGO_TEST) --test gpu -- --skip on_a_card
 	$(PEERS)/bin/python -m pytest -q
@@ -49,15 +49,15 @@ dist: embank operator wheel helm
 	cp $(WHEELS)/*.whl dist/
 	$(HELM)/bin/helm package charts/embank --destination dist
 
-# Usage: $(call run_bench,FILE,ITS TARGETS). With TARGETS, only the files that have one of them run.
+# Usage: $(call run_bench,FILE,ITS TARGETS,OPTIONS). With TARGETS, only the files that have one of them run.
 run_bench = $(if $(filter $(2),$(or $(TARGETS),$(2))),PATH="$(PEERS)/bin:$$PATH" python benches/$(1).py \
-  --programs $(EMBANK_BIN_DIR) $(filter $(2),$(TARGETS)))
+  --programs $(EMBANK_BIN_DIR) $(3) $(filter $(2),$(TARGETS)))
 
-bench: peers-wheel
+bench: peers-wheel minio
 	cargo build --locked --release -p embank-cli -p embank-bench
 	$(call run_bench,cpu,C1 C2 C3 C4 C5)
 	$(call run_bench,workflows,C3 C6)
-	$(call run_bench,checkpoints,C9 C10 transfers)
+	$(call run_bench,checkpoints,C9 C10 transfers,--minio $(MINIO)/bin/minio)
 
 test-gpu: gpu-site
 	PYTHONPATH=$(GPU_SITE) tests/gpu/run "$$($(CARGO_TEST) --test gpu --no-run 2>&1 | tee /dev/stderr | \
@@ -114,6 +114,9 @@ emulator: setup
 	  -ffp-contract=off -fsanitize=alignment -fsanitize-undefined-trap-on-error -Wl,-Bsymbolic -Iengine/kernels \
 	  tests/gpu-emulator/driver.cpp -o $(EMBANK_GPU_EMULATOR)/libcuda.so
 	@ln -sf libcuda.so $(EMBANK_GPU_EMULATOR)/libcufile.so.0
+
+minio:
+	@scripts/conda-env $(MINIO) minio-server
 
 helm:
 	@scripts/conda-env $(HELM) kubernetes-helm

@@ -1,6 +1,9 @@
 import json
+from contextlib import ExitStack
 
 import pytest
+
+import embank
 
 
 @pytest.fixture
@@ -12,3 +15,12 @@ def manifest(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture
+def open_table(manifest, tmp_path):
+    """Runs a table in this process until the test ends."""
+    with ExitStack() as stack:
+        yield lambda name="t", **spec: stack.enter_context(
+            embank.open(manifest(name, **spec), tmp_path / "here")
+        )

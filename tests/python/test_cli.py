@@ -1,4 +1,6 @@
 import json
+import re
+import subprocess
 
 import pytest
 from servers import run
@@ -53,3 +55,35 @@ def test_serve_refuses_what_cannot_work(manifest, tmp_path, monkeypatch, spec, a
     done = run("serve", "-f", manifest(**spec), "--data-dir", "data", *listen, *arguments)
     assert done.returncode == 1
     assert message in done.stderr.splitlines()[-1]
+
+
+def test_every_command_and_option_has_help():
+    def check(*command):
+        done = run(*command, "-h")
+        assert done.returncode == 0
+        assert not done.stdout.startswith("Usage:"), command
+        # An entry is followed by its text, on the same line or the next.
+        assert not re.findall(r"^ +(-\S+(?: <\S+>)?) *\n(?! {10})", done.stdout, re.MULTILINE), command
+        listed = done.stdout.partition("Commands:")[2].partition("\n\n")[0]
+        names = set(re.findall(r"^  (\w+)", listed, re.MULTILINE)) - {"help"}
+        return 1 + sum(check(*command, name) for name in names)
+
+    assert check() > 10
+
+
+def test_bash_completes_commands_and_options():
+    script = run("completions", "bash").stdout
+    for words, completed in [("embank imp", "import"), ("embank export --che", "--checkpoint")]:
+        *_, before, last = words.split()
+        ask = f"COMP_WORDS=({words}); COMP_CWORD={words.count(' ')}; _embank embank {last} {before}; echo $COMPREPLY"
+        assert subprocess.check_output(["bash"], input=script + ask, text=True).split() == [completed]
+
+
+def test_exit_codes_tell_wrong_usage_from_failure():
+    assert [run(*arguments).returncode for arguments in ([], ["import", "t"], ["lookup", "t", "x"])] == [
+        2,
+        2,
+        2,
+    ]
+    done = run("status", "--url", "ftp://127.0.0.1", "--json")
+    assert (done.returncode, done.stdout) == (1, "")

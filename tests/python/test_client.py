@@ -1,14 +1,18 @@
 """The Python package, in process and against nodes."""
 
+import multiprocessing
 import os
+import pickle
 import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
 
 import embank
+from embank._table import Batch, lookup_all
 from recommender import DIMENSION, LEARNING_RATE, ReferenceTable, load_ratings, train
 
 TINY = {"caches": {"memory": {"rows": 3}}}
@@ -73,6 +77,8 @@ def test_arrays_of_any_layout_are_taken_and_bad_ones_named(manifest, tmp_path):
             (lambda: table.lookup([[1], [2, 3]]), "ids: "),
             (lambda: table.lookup([[1]], [0]), "one dimension"),
             (lambda: table.lookup([1], [0], "max"), "pooling"),
+            (lambda: table.update([1], [[0, 0]], step=-1), "step is -1"),
+            (lambda: embank.open(manifest(), tmp_path, threads=0), "threads"),
             (lambda: table.put([1], [1, 2]), r"shape \(2,\), but must have \(1, 2\)"),
             (lambda: table.update([1], [[0, np.inf]]), r"gradients\[0\]\[1\]"),
         ]:
@@ -143,3 +149,101 @@ def test_a_signal_handler_may_use_the_table_that_it_interrupts(cluster):
         table.lookup(range(20))
     signal.signal(signal.SIGALRM, before)
     assert seen == [[]]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_forked_children_write_through_their_parents_table(cluster):
+    table = cluster(2, initializer={"type": "constant"})[0].connect()
+
+    def train(*_):
+        for _ in range(20):
+            table.update([1, 2, 3], -np.ones((3, 2)), learning_rate=1)
+
+    # Children that repeated the parent's idempotency keys would have their writes taken for retries.
+    train()
+    children = [multiprocessing.get_context("fork").Process(target=train) for _ in range(3)]
+    for child in children:
+        child.start()
+    train()
+    for child in children:
+        child.join(60)
+        assert child.exitcode == 0
+    assert table.lookup([1, 2, 3]).tolist() == [[100, 100]] * 3
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_living_child_does_not_keep_a_closed_table_locked(manifest, tmp_path):
+    child = multiprocessing.get_context("fork").Process(target=signal.pause)
+    with embank.open(manifest(), tmp_path) as table:
+        table.put([1], [[1, 2]])
+        child.start()
+    try:
+        with embank.open(manifest(), tmp_path) as table:
+            assert len(table) == 1
+    finally:
+        child.kill()
+
+
+def test_a_pickle_is_the_same_client(start, manifest, open_table, monkeypatch):
+    monkeypatch.setenv("EMBANK_TOKEN", token := "a-token-that-is-long-enough")
+    node = start("-f", manifest(), EMBANK_TOKEN=token).wait_until_ready()
+    table = node.connect()
+    saved, pickled = table.checkpoint(), pickle.dumps(table)
+    assert token.encode() not in pickled
+    node.kill()
+    copy = pickle.loads(pickled)
+    node.start()
+    copy.put([1], [[1, 2]])
+    assert table.lookup([1]).tolist() == [[1, 2]]
+
+    table.restore(saved.id)
+    for stale in (copy, pickle.loads(pickled)):
+        with pytest.raises(embank.RolledBack, match=saved.id) as raised:
+            stale.lookup([1])
+        stale.reconnect()
+        assert len(stale) == 0
+    assert pickle.loads(pickle.dumps(raised.value)).code == "RolledBack"
+    monkeypatch.delenv("EMBANK_TOKEN")
+    assert len(pickle.loads(pickle.dumps(node.connect(token=token)))) == 0
+    with pytest.raises(TypeError, match="runs in this process"):
+        pickle.dumps(open_table())
+
+
+def test_a_deadline_ends_a_call_to_a_node_that_hangs(serve):
+    node = serve()
+    table = node.connect(timeout=3)
+    node.process.send_signal(signal.SIGSTOP)
+    with pytest.raises(embank.DeadlineExceeded, match="within 3s"):
+        table.lookup([1])
+    with pytest.raises(TimeoutError):
+        node.connect(timeout=0.01)
+    node.process.send_signal(signal.SIGCONT)
+    assert len(table) == 0
+
+
+@pytest.mark.parametrize("tables", [1, 3])
+def test_ctrl_c_ends_a_call_that_waits_without_the_gil(serve, tables):
+    node = serve()
+    requests = [(node.connect(), Batch([1])) for _ in range(tables)]
+    node.process.send_signal(signal.SIGSTOP)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    # This thread can run only if the call has released the GIL.
+    threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        lookup_all(requests)
+    signal.signal(signal.SIGINT, before)
+    node.process.send_signal(signal.SIGCONT)
+    assert len(lookup_all(requests)) == tables
+
+
+def test_calls_ride_out_a_restart_of_every_node(cluster):
+    nodes = cluster(2, initializer={"type": "constant"})
+    table = nodes[0].connect()
+    roll = threading.Thread(target=lambda: [node.kill().start().wait_until_ready() for node in nodes])
+    roll.start()
+    steps = 0
+    while roll.is_alive():
+        table.update(range(8), -np.ones((8, 2)), learning_rate=1)
+        steps += 1
+        assert table.lookup(range(8)).tolist() == [[steps, steps]] * 8
+    assert steps > 0

@@ -27,32 +27,33 @@ impl Files {
 
     /// Finds nulls, wrong widths and numbers that the table can't hold. `progress` is told of rows read.
     pub fn check_numbers(&self, progress: impl Fn(u64)) -> Result<()> {
-        let mut numbers = Vec::new();
+        let RowLayout { dimension, dtype, optimizer, .. } = self.layout;
+        let (dimension, state_width) = (dimension as usize, state_width(&self.layout));
+        let (step, mut numbers) = (block_rows(dimension).max(1024), Vec::new());
         for input in self.inputs() {
-            let Input { values, state, .. } = input?;
-            let values = (values, self.layout.dimension as usize, f32::MAX, true);
-            let state = state.map(|state| (state, state_width(&self.layout), f32::MAX, false));
-            for (mut part, width, largest, counts) in state.into_iter().chain([values]) {
-                let fits = |number: &f32| number.abs() <= largest;
-                loop {
-                    numbers.clear();
-                    let rows = part.read(block_rows(width).max(1024), &mut numbers)?;
-                    // Without an early exit the scan is vectorised.
-                    if !numbers.iter().fold(true, |all, number| all & fits(number)) {
-                        let at = numbers.iter().take_while(|number| fits(number)).count();
-                        let (row, position, number) =
-                            (rows.start + (at / width) as u64, at % width, numbers[at]);
-                        let why =
-                            if number.is_nan() { "isn't a number" } else { "is too large for the table" };
-                        return Err(
-                            part.locate(fault(format!("row {row}, position {position}: {number} {why}")))
-                        );
-                    }
-                    if rows.is_empty() {
-                        break;
-                    }
-                    progress(if counts { rows.end - rows.start } else { 0 });
+            let Input { mut values, mut state, .. } = input?;
+            loop {
+                numbers.clear();
+                let rows = values.read(step, &mut numbers)?;
+                if rows.is_empty() {
+                    break;
                 }
+                check_range(&numbers, rows.start, dimension, dtype.largest())
+                    .map_err(|error| values.locate(error))?;
+                if let Some(state) = &mut state {
+                    numbers.clear();
+                    state.read(step, &mut numbers)?;
+                    check_range(&numbers, rows.start, state_width, f32::MAX)
+                        .map_err(|error| state.locate(error))?;
+                    for (row, numbers) in rows.clone().zip(numbers.chunks_exact(state_width)) {
+                        if let Some(at) = optimizer.impossible_state(dimension, numbers) {
+                            let message =
+                                format!("row {row}, position {at}: no training gives {}", numbers[at]);
+                            return Err(state.locate(fault(message)));
+                        }
+                    }
+                }
+                progress(rows.end - rows.start);
             }
         }
         Ok(())
@@ -94,4 +95,16 @@ impl Files {
         }
         Ok(())
     }
+}
+
+fn check_range(numbers: &[f32], first_row: u64, width: usize, largest: f32) -> Result<()> {
+    let fits = |number: &f32| number.abs() <= largest;
+    // Without an early exit the scan is vectorised.
+    if numbers.iter().fold(true, |all, number| all & fits(number)) {
+        return Ok(());
+    }
+    let at = numbers.iter().take_while(|number| fits(number)).count();
+    let (row, position, number) = (first_row + (at / width) as u64, at % width, numbers[at]);
+    let why = if number.is_nan() { "isn't a number" } else { "is too large for the table" };
+    Err(fault(format!("row {row}, position {position}: {number} {why}")))
 }

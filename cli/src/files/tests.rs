@@ -35,6 +35,7 @@ fn samples() -> impl Strategy<Value = Sample> {
             };
             (vec(any::<i64>(), count), numbers(dimension), numbers(state_width(&layout))).prop_map(
                 move |(ids, values, state)| {
+                    let state = Vec::from_iter(state.into_iter().map(f32::abs));
                     let ids = if name == "t.npy" { (0..count as i64).collect() } else { ids };
                     Sample {
                         name,

@@ -71,17 +71,15 @@ impl Columns {
 
 /// A struct's field is `struct.field`. The levels that writers put inside a list are left out.
 fn name_of(leaf: &ColumnDescPtr) -> String {
-    match leaf.path().parts() {
-        [outer @ .., list, _]
-            if leaf.max_rep_level() > 0 && !outer.is_empty() && ["list", "bag"].contains(&&list[..]) =>
-        {
-            outer.join(".")
-        }
-        [outer @ .., array] if leaf.max_rep_level() > 0 && !outer.is_empty() && array == "array" => {
-            outer.join(".")
-        }
-        parts => parts.join("."),
+    let mut parts = leaf.path().parts();
+    for _ in 0..leaf.max_rep_level() {
+        parts = match parts {
+            [outer @ .., list, _] if !outer.is_empty() && (list == "list" || list == "bag") => outer,
+            [outer @ .., array] if !outer.is_empty() && array == "array" => outer,
+            _ => break,
+        };
     }
+    parts.join(".")
 }
 
 fn describe(leaf: &ColumnDescPtr) -> String {
