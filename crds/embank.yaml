@@ -475,6 +475,7 @@ spec:
                       How long a deletion waits for it. After that the table goes, and its volumes stay whatever
                       `deletionPolicy` says.
                     format: uint32
+                    maximum: 4294967295.0
                     minimum: 1.0
                     type: integer
                 type: object
@@ -1674,6 +1675,7 @@ spec:
               step:
                 description: The trainer's step, kept with the checkpoint.
                 format: int64
+                maximum: 9007199254740992.0
                 minimum: 0.0
                 nullable: true
                 type: integer

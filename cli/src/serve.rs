@@ -57,7 +57,7 @@ pub struct Serve {
     /// The most cores that one request uses. Defaults to all.
     #[arg(long, env = "EMBANK_THREADS")]
     threads: Option<NonZero<usize>>,
-    /// Connections past this many are refused.
+    /// Connections past this many, and two for each peer, are refused.
     #[arg(long, env = "EMBANK_MAX_CONNECTIONS", value_name = "N", default_value = "1024")]
     max_connections: NonZero<u16>,
     /// How long a client may keep the node waiting, in the middle of a request or its reply.
@@ -124,7 +124,7 @@ impl Serve {
                 read: token("EMBANK_READ_TOKEN"),
                 folder: self.token_dir,
             },
-            max_connections: self.max_connections.get().into(),
+            max_connections: usize::from(self.max_connections.get()) + 2 * self.peers.len(),
             client_timeout: Duration::from_secs(self.client_timeout.get().into()),
             tls: self.tls_cert.zip(self.tls_key).map(|(certificate, key)| Tls { certificate, key }),
         })

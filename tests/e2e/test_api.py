@@ -144,7 +144,9 @@ def test_a_stuck_table_heals_once_its_cause_is_gone(stuck):
     assert stuck["cardless"].request("")[1]["device"] == "cpu"
 
 
-def test_a_checkpoint_resource_cannot_change():
+def test_a_checkpoint_resource_is_checked_and_cannot_change():
+    with pytest.raises(CommandFailed, match=r"spec\.step"):
+        apply("EmbeddingCheckpoint", "fixed", spec={"table": "one", "step": 10**20})
     apply("EmbeddingCheckpoint", "fixed", spec={"table": "one"})
     with pytest.raises(CommandFailed, match="can't change"):
         apply("EmbeddingCheckpoint", "fixed", spec={"table": "another"})

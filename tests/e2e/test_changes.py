@@ -151,6 +151,16 @@ def test_a_checkpoint_resource_reports_its_result():
     table.wait_for("Checkpointed", "True", "CheckpointComplete")
 
 
+def test_new_bucket_keys_reach_the_pods():
+    bucket.create_secret("rotated-keys")
+    table = Table("rekeyed").apply(checkpoints={"objectStore": bucket.object_store("rotated-keys")})
+    (old,) = table.wait_until_ready().owned("pods")
+    patch("secret", "rotated-keys", stringData={"AWS_ACCESS_KEY_ID": "next"})
+    eventually("a roll", lambda: old["metadata"]["uid"] not in kubectl("get", "pods", "--output=json"))
+    table.wait_until_ready()
+    assert "AWS_ACCESS_KEY_ID=next" in kubectl("exec", "rekeyed-0", "--", "env")
+
+
 @pytest.mark.parametrize("blocked", [False, True], ids=["io_uring-allowed", "io_uring-blocked"])
 def test_the_ssd_tier_serves_from_its_own_volume(blocked, tmp_path):
     if blocked and get("nodes")["items"][0]["metadata"]["name"] != "kube-lab":

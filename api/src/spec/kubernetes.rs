@@ -133,7 +133,7 @@ impl Default for Access {
 pub struct FinalCheckpoint {
     /// How long a deletion waits for it. After that the table goes, and its volumes stay whatever
     /// `deletionPolicy` says.
-    #[cfg_attr(feature = "schema", schemars(range(min = 1)))]
+    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = u32::MAX)))]
     pub deadline_seconds: u32,
 }
 

@@ -27,7 +27,8 @@ pub struct CheckpointSpec {
     pub table: String,
     /// The trainer's step, kept with the checkpoint.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(extend("format" = "int64"))]
+    // A number that failed to parse would stop the watch, and with it every other checkpoint.
+    #[schemars(range(max = 1_u64 << 53), extend("format" = "int64"))]
     pub step: Option<u64>,
 }
 
