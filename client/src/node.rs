@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 use embank_api::status::{TableList, TableStatus};
 use embank_api::wire::{EPOCH_HEADER, JSON, RETRY_KEY_HEADER};
 use embank_api::{Code, Context, Error, Result, ensure};
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
-use reqwest::{Certificate, Method, RequestBuilder, Response, Url};
+use futures::SinkExt;
+use futures::channel::mpsc;
+use reqwest::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, HeaderValue};
+use reqwest::{Body, Certificate, Method, RequestBuilder, Response, Url};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -16,6 +18,8 @@ const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(120);
 /// With the first attempt and the last, this ends within the ten minutes that a node keeps an
 /// idempotency key.
 const MAX_PATIENCE: Duration = Duration::from_secs(5 * 60);
+/// Small enough to reach the socket from the CPU's cache.
+const SLICE_BYTES: usize = 256 << 10;
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
@@ -170,11 +174,43 @@ impl Call<'_> {
     pub async fn send(&self) -> Result<impl AsRef<[u8]> + use<>> {
         let mut retries = self.retries();
         loop {
-            match async { self.attempt().await?.bytes().await.map_err(|error| self.failure(error)) }.await {
+            match self.fetch(self.request()?).await {
                 Ok(body) => return Ok(body),
                 Err(error) => retries.pause_or_fail(error).await?,
             }
         }
+    }
+
+    /// Sends a large body from where its pieces lie, a slice at a time, instead of from a whole copy.
+    pub(crate) async fn send_pieces(&self, content_type: &'static str, pieces: &[&[u8]]) -> Result<()> {
+        let length: usize = pieces.iter().map(|piece| piece.len()).sum();
+        let mut retries = self.retries();
+        loop {
+            let (mut sender, slices) = mpsc::channel::<Result<Vec<u8>>>(1);
+            let request = self.request()?.header(CONTENT_TYPE, content_type).header(CONTENT_LENGTH, length);
+            let feed = async move {
+                for piece in pieces {
+                    for slice in piece.chunks(SLICE_BYTES) {
+                        // It fails only when the connection has, and the reply says why.
+                        let _ = sender.feed(Ok(slice.to_vec())).await;
+                    }
+                }
+                drop(sender);
+                std::future::pending().await
+            };
+            let outcome = tokio::select! {
+                outcome = self.fetch(request.body(Body::wrap_stream(slices))) => outcome,
+                never = feed => never,
+            };
+            match outcome {
+                Ok(_) => return Ok(()),
+                Err(error) => retries.pause_or_fail(error).await?,
+            }
+        }
+    }
+
+    async fn fetch(&self, request: RequestBuilder) -> Result<impl AsRef<[u8]> + use<>> {
+        self.answer(request).await?.bytes().await.map_err(|error| self.failure(error))
     }
 
     pub async fn receive<T: DeserializeOwned>(self) -> Result<T> {
@@ -189,10 +225,14 @@ impl Call<'_> {
 
     /// Gives a successful reply whose body is still to be read.
     pub(crate) async fn attempt(&self) -> Result<Response> {
-        let request = self
-            .request
-            .try_clone()
-            .ok_or_else(|| Code::InvalidRequest.error("a header isn't plain text"))?;
+        self.answer(self.request()?).await
+    }
+
+    fn request(&self) -> Result<RequestBuilder> {
+        self.request.try_clone().ok_or_else(|| Code::InvalidRequest.error("a header isn't plain text"))
+    }
+
+    async fn answer(&self, request: RequestBuilder) -> Result<Response> {
         let response = request.send().await.map_err(|error| self.failure(error))?;
         let status = response.status();
         if status.is_success() {

@@ -9,6 +9,8 @@ use crate::{Call, Node};
 
 /// Smaller replies aren't worth looking for repeats in.
 const DEDUPLICATE_FROM_NUMBERS: usize = 1 << 15;
+/// A smaller array is quicker to copy whole.
+const STREAM_FROM_BYTES: usize = 2 << 20;
 
 /// The data routes of one shard of a table, or of a node that forwards to all of them.
 #[derive(Clone)]
@@ -21,14 +23,16 @@ pub struct RemoteShard {
 }
 
 impl RemoteShard {
-    fn post(&self, route: &str, message: &Message, epoch: Option<u64>) -> Call<'_> {
-        let body = tensors::encode(message, self.dimension).to_vec();
-        let call = self.node.call(Method::POST, &["v1", "tables", &self.table, route]);
-        let call = match self.shard {
+    fn call(&self, route: &str, epoch: Option<u64>) -> Call<'_> {
+        let call = self.node.call(Method::POST, &["v1", "tables", &self.table, route]).epoch(epoch);
+        match self.shard {
             Some(shard) => call.with(|request| request.header(SHARD_HEADER, shard)),
             None => call,
-        };
-        call.epoch(epoch).body(SAFETENSORS, body)
+        }
+    }
+
+    fn post(&self, route: &str, message: &Message, epoch: Option<u64>) -> Call<'_> {
+        self.call(route, epoch).body(SAFETENSORS, tensors::encode(message, self.dimension).to_vec())
     }
 
     /// Fills `out`, and shows `progress` the whole rows so far as they arrive. A retry starts again.
@@ -115,9 +119,14 @@ impl Destination for RemoteShard {
     }
 
     async fn write(&self, write: &Write<'_>, guards: Guards<'_>) -> Result<()> {
-        let call =
-            self.post(&write.kind().to_string(), &Message::of_write(write, self.dimension), guards.epoch);
-        call.retry_key(guards.retry_key).send().await.map(drop)
+        let message = Message::of_write(write, self.dimension);
+        let body = tensors::encode(&message, self.dimension);
+        let call = self.call(&write.kind().to_string(), guards.epoch).retry_key(guards.retry_key);
+        let pieces = Vec::from_iter(body.pieces());
+        if pieces.iter().any(|piece| piece.len() >= STREAM_FROM_BYTES) {
+            return call.send_pieces(SAFETENSORS, &pieces).await;
+        }
+        call.body(SAFETENSORS, body.to_vec()).send().await.map(drop)
     }
 
     async fn prefetch(&self, ids: &[i64], epoch: Option<u64>) -> Result<()> {

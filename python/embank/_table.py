@@ -165,7 +165,7 @@ class Table:
         return from_fields(json.loads(self._handle.checkpoint(step, name, wait)))
 
     def restore(self, checkpoint: str | None = None, *, step: int | None = None) -> Checkpoint:
-        """Goes back to a checkpoint, by id, name or step, or to the latest. Other clients get `RolledBack`."""
+        """Goes back to a checkpoint, by id, name or step, or to the latest. Others get `RolledBack`."""
         wanted = selector(checkpoint, step)
         return from_fields(json.loads(self._handle.restore("latest" if wanted is None else wanted)))
 

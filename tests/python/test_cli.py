@@ -75,7 +75,8 @@ def test_bash_completes_commands_and_options():
     script = run("completions", "bash").stdout
     for words, completed in [("embank imp", "import"), ("embank export --che", "--checkpoint")]:
         *_, before, last = words.split()
-        ask = f"COMP_WORDS=({words}); COMP_CWORD={words.count(' ')}; _embank embank {last} {before}; echo $COMPREPLY"
+        ask = f"COMP_WORDS=({words}); COMP_CWORD={words.count(' ')};"
+        ask += f"_embank embank {last} {before}; echo $COMPREPLY"
         assert subprocess.check_output(["bash"], input=script + ask, text=True).split() == [completed]
 
 

@@ -247,3 +247,20 @@ def test_calls_ride_out_a_restart_of_every_node(cluster):
         steps += 1
         assert table.lookup(range(8)).tolist() == [[steps, steps]] * 8
     assert steps > 0
+
+
+def test_a_large_write_is_retried_whole_or_told_why_not(start, manifest):
+    tokens = {"EMBANK_TOKEN": "the-token-of-the-admin", "EMBANK_READ_TOKEN": "the-token-of-a-reader"}
+    node = start("-f", manifest(dimension=1024), **tokens).wait_until_ready()
+    admin, stale, reader = (
+        node.connect(token=tokens[name], patience=20) for name in ["EMBANK_TOKEN", *tokens]
+    )
+    ids, values = np.arange(10_000), np.random.default_rng(0).random((10_000, 1024), "float32")
+    admin.restore(admin.checkpoint().id)
+    # A node refuses these before it has read the body.
+    for table, error in [(reader, embank.PermissionDenied), (stale, embank.RolledBack)]:
+        with pytest.raises(error):
+            table.put(ids, values)
+    node.kill().start()
+    admin.put(ids, values)
+    assert np.array_equal(admin.lookup(ids), values)
