@@ -13,6 +13,7 @@ pub const KIND: &str = "EmbeddingTable";
 /// The uid of a table that Kubernetes didn't create.
 pub const STANDALONE_UID: &str = "standalone";
 pub const MAX_MANIFEST_BYTES: usize = 4 << 20;
+const MAX_NESTING: usize = 128;
 
 /// Tells a table from all others, in its data folder and in a bucket.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -92,7 +93,9 @@ enum Kind {
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 #[expect(dead_code, reason = "only the name and namespace matter here")]
 struct Metadata {
-    name: String,
+    /// As a plain string, `null` would be a name.
+    #[serde(deserialize_with = "Option::deserialize")]
+    name: Option<String>,
     namespace: Option<String>,
     annotations: Option<IgnoredAny>,
     labels: Option<IgnoredAny>,
@@ -168,10 +171,27 @@ fn invalid(error: serde_yaml::Error) -> Error {
     Code::InvalidConfig.error(format!("invalid manifest: {error}{place}"))
 }
 
+/// The library's time grows with the square of the depth. Brackets in strings count too.
+fn check_nesting(text: &str) -> Result<()> {
+    let mut depth = 0_usize;
+    for (number, line) in (1..).zip(text.lines()) {
+        for byte in line.bytes() {
+            depth = (depth + usize::from(b"[{".contains(&byte))).saturating_sub(b"]}".contains(&byte).into());
+            ensure!(
+                depth <= MAX_NESTING,
+                InvalidConfig,
+                "brackets nest over {MAX_NESTING} deep at line {number}"
+            );
+        }
+    }
+    Ok(())
+}
+
 /// Reads and validates the tables in a YAML or JSON manifest. Documents of other API groups, such
 /// as a Secret in the same file, are passed over.
 pub fn parse(text: &str) -> Result<Vec<TableDefinition>> {
     ensure!(text.len() <= MAX_MANIFEST_BYTES, InvalidConfig, "a manifest may be at most 4 MiB");
+    check_nesting(text)?;
     // Files that were joined with `cat` have a byte order mark each.
     let text = &text.trim_start_matches('\u{feff}').replace("\n\u{feff}", "\n");
     let documents = || serde_yaml::Deserializer::from_str(text);
@@ -181,7 +201,11 @@ pub fn parse(text: &str) -> Result<Vec<TableDefinition>> {
         let found = head.as_ref().map(|head| head.deserialize(body)).transpose();
         for Document { metadata, spec, .. } in found.map_err(invalid)?.unwrap_or_default() {
             let namespace = metadata.namespace.unwrap_or_else(|| "default".into());
-            let identity = TableIdentity { namespace, name: metadata.name, uid: STANDALONE_UID.into() };
+            let identity = TableIdentity {
+                namespace,
+                name: metadata.name.unwrap_or_default(),
+                uid: STANDALONE_UID.into(),
+            };
             identity.validate()?;
             spec.validate().map_err(|error| error.within(format_args!("table {}", identity.name)))?;
             tables.push(TableDefinition { identity, spec });

@@ -139,3 +139,10 @@ fn a_schedule_follows_its_time_zone() {
     assert_eq!(next("2027-01-01T02:00:00.5Z"), "2027-01-02T02:00:00Z");
     assert_eq!(next("2027-07-01T00:59:59Z"), "2027-07-01T01:00:00Z");
 }
+
+#[test]
+fn a_null_name_and_endless_nesting_are_refused() {
+    let error = |text: String| manifest::parse(&text).unwrap_err().message;
+    assert!(error(FULL.replace("name: t", "name: null")).starts_with("metadata.name is \"\""));
+    assert_eq!(error(table("status: ") + &"[".repeat(1 << 20)), "brackets nest over 128 deep at line 7");
+}
