@@ -43,7 +43,6 @@ impl Location {
         }
     }
 
-    #[allow(dead_code)]
     pub async fn open(&self, path_or_url: &str, which: Option<&str>) -> Result<CheckpointReader> {
         let (source, progress) =
             (CheckpointSource::find(&self.store(path_or_url), which).await?, Progress::default());

@@ -10,6 +10,7 @@ use reqwest::Method;
 
 use crate::Node;
 use crate::route::Guards;
+use crate::table::new_retry_key;
 
 impl Node {
     /// Oldest first.
@@ -41,7 +42,7 @@ impl Node {
 
     /// Takes every shard back to a checkpoint, once however often the call is retried.
     pub async fn restore_checkpoint(&self, table: &str, checkpoint: &str) -> Result<Restored> {
-        self.keyed_restore(table, checkpoint, Some(&format!("{:032x}", rand::random::<u128>()))).await
+        self.keyed_restore(table, checkpoint, Some(&new_retry_key()?)).await
     }
 
     /// A repeat of the last restore's `retry_key` changes nothing.

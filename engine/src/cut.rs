@@ -112,7 +112,7 @@ impl Core {
 
     fn run_cut(&self, cut: &Cut) {
         (self.config.observer)(Moment::BeforeSweep);
-        let outcome = self.or_fault(|| Ok(self.make_base(cut).and_then(|()| self.commit(cut)))).flatten();
+        let outcome = self.or_fault(|| Ok(self.finish(cut))).flatten();
         if let Err(error) = &outcome {
             tracing::warn!("a cut failed: {error}");
         }
@@ -121,10 +121,20 @@ impl Core {
         self.cutter.changed.notify_all();
     }
 
-    /// Marks can't be taken back, so this tries until it succeeds or the shard stops.
-    fn make_base(&self, cut: &Cut) -> Result<()> {
+    fn finish(&self, cut: &Cut) -> Result<()> {
+        // Marks can't be taken back, so no error ends this part.
+        self.keep_trying(|| self.stack.finish_cut(&self.folder.base(cut.base)), |_| true)?;
+        self.keep_trying(|| self.commit(cut), |error| error.code.is_retryable())
+    }
+
+    /// Tries until it succeeds or the shard stops. Writes are refused meanwhile.
+    fn keep_trying(&self, step: impl Fn() -> Result<()>, may_pass: impl Fn(&Error) -> bool) -> Result<()> {
         loop {
-            let outcome = self.stack.finish_cut(&self.folder.base(cut.base));
+            let outcome = step();
+            if outcome.as_ref().is_err_and(|error| !may_pass(error)) {
+                self.stack.host.report_cut(&Ok(()));
+                return outcome;
+            }
             self.stack.host.report_cut(&outcome);
             let mut progress = self.cutter.progress.lock();
             progress.error = outcome.clone().err();
@@ -136,7 +146,7 @@ impl Core {
         }
     }
 
-    /// If this fails, the old base and the whole journal still stand.
+    /// It may be run again. Until the state is replaced, the old base and the whole journal stand.
     fn commit(&self, cut: &Cut) -> Result<()> {
         self.folder.summarise(&self.folder.base(cut.base), cut.rows)?;
         RetryKeys::save(&journal::keys_path(&self.folder.journal(), cut.base), &cut.retry_keys)?;

@@ -36,7 +36,7 @@ pub struct Origins<'a> {
 }
 
 impl Origins<'_> {
-    /// Gives the pins on what was read. Until the shards have met, others may need it too.
+    /// Gives shard 0's pin on `restoreFrom`, which the others may need until the shards have met.
     pub async fn create_missing(&self) -> Result<Vec<Pin>> {
         let is_own = |shard: u32, past: &Past| {
             past.knowledge.births.get(shard as usize).is_none_or(|&birth| birth == past.birth)
@@ -184,7 +184,7 @@ impl Origins<'_> {
         let bucket = store.for_table(&table);
         let pin = bucket.pin(&manifest).await?;
         let seed = self.download(&bucket, &table, &manifest, shard, folder).await;
-        if seed.is_ok() {
+        if seed.is_ok() && shard == 0 && self.membership.shards > 1 {
             pins.extend(pin);
         } else {
             Pin::release(pin).await;

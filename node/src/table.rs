@@ -1,4 +1,6 @@
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{self, Read};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -26,7 +28,8 @@ use crate::shards::Shards;
 
 /// Reads the tables of a manifest file.
 pub fn read_manifest(path: &Path) -> Result<Vec<TableDefinition>> {
-    let text = std::fs::read_to_string(path).or_code(Code::InvalidConfig, path.display())?;
+    let read = |file: File| io::read_to_string(file.take(manifest::MAX_MANIFEST_BYTES as u64 + 1));
+    let text = File::open(path).and_then(read).or_code(Code::InvalidConfig, path.display())?;
     manifest::parse(&text).map_err(|error| error.within(path.display()))
 }
 

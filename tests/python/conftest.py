@@ -1,5 +1,6 @@
 import pytest
 from servers import Server, free_ports
+from training import FailPoint
 
 
 @pytest.fixture
@@ -21,7 +22,7 @@ def start(tmp_path):
 @pytest.fixture
 def serve(start, manifest):
     """One process with every shard."""
-    return lambda **spec: start("-f", manifest(**spec)).wait_until_ready()
+    return lambda variables=None, **spec: start("-f", manifest(**spec), **variables or {}).wait_until_ready()
 
 
 @pytest.fixture
@@ -36,3 +37,18 @@ def cluster(start, manifest):
         return [node.wait_until_ready() for node in nodes]
 
     return cluster
+
+
+@pytest.fixture
+def bucket(tmp_path):
+    return tmp_path / "a bucket"
+
+
+@pytest.fixture
+def store(bucket):
+    return {"url": bucket.as_uri()}
+
+
+@pytest.fixture
+def fail_point(tmp_path):
+    return FailPoint(tmp_path / "fail-point")

@@ -1,17 +1,20 @@
 """Nothing acknowledged is lost or applied twice, and no loss is silent."""
 
 import json
+import os
 import random
 import shutil
 import signal
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
 import pytest
 from servers import eventually
+from training import Counter
 
 import embank
 
@@ -84,31 +87,35 @@ def test_two_clients_lose_no_step(cluster):
     assert nodes[0].connect().lookup([7]).tolist() == [[500, -1000]]
 
 
-def test_writers_ride_out_kills_and_checkpoints(cluster):
-    nodes = cluster(2, caches={"memory": {"rows": 5}}, **COUNTING)
-    finished, chance = threading.Event(), random.Random(0)
-
-    def write(seed):
-        table, counts, generator = nodes[seed % 2].connect(), np.zeros(len(IDS)), np.random.default_rng(seed)
-        while not finished.is_set():
-            ids = generator.choice(IDS, len(IDS))
-            table.update(ids, STEP)
-            counts += np.bincount(ids, minlength=len(IDS))
-        return counts
-
-    table = nodes[0].connect()
+def test_writers_ride_out_random_kills(cluster, store):
+    seed, kills = (
+        int(os.environ.get(name, default)) for name, default in (("EMBANK_SEED", 0), ("EMBANK_KILLS", 25))
+    )
+    nodes = cluster(2, checkpoints={"objectStore": store, "keep": 2}, **Counter.SPEC)
+    finished, chance = threading.Event(), random.Random(seed)
+    counters = [Counter(nodes[column % 2].connect(direct=column < 2), column) for column in range(4)]
     with ThreadPoolExecutor() as pool:
-        writers = [pool.submit(write, seed) for seed in range(3)]
+        writers = [pool.submit(counter.count_until, finished) for counter in counters]
         try:
-            for _ in range(12):
-                goal = table.lookup(IDS).sum() + 800
-                eventually(lambda goal=goal: table.lookup(IDS).sum() > goal)
-                table.checkpoint(wait=chance.random() < 0.5)
-                chance.choice(nodes).kill().start()
+            for _ in range(kills):
+                # The other kills strike a node that is still recovering, or its peer meanwhile.
+                if chance.random() < 0.75:
+                    Counter.wait_for_progress(counters, writers)
+                if chance.random() < 0.1:
+                    with suppress(ConnectionError):
+                        nodes[0].post("checkpoints")
+                time.sleep(chance.random() * 0.15)
+                node = chance.choice(nodes)
+                assert node.process.poll() is None, node.log.read_text()
+                node.kill().start()
         finally:
             finished.set()
-        counts = sum(writer.result() for writer in writers)
-    np.testing.assert_array_equal(table.lookup(IDS)[:, 0], counts)
+        for writer in writers:
+            writer.result()
+    table = nodes[0].connect()
+    Counter.assert_exact(counters, table)
+    Counter.assert_exact(counters, embank.open_checkpoint(table.checkpoint().url))
+    print(f"{kills} kills, {sum(counter.writes for counter in counters)} acknowledged writes")
 
 
 def test_without_a_journal_a_stop_keeps_everything_and_a_crash_is_announced(cluster):

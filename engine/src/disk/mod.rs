@@ -255,7 +255,10 @@ impl Folder {
 
     /// Keeps the committed base as a checkpoint.
     pub(crate) fn publish(&self, id: &CheckpointId) -> Result<()> {
-        snapshot::link(&self.base(self.state().base), &self.shelf.path(id))
+        match self.shelf.path(id) {
+            path if path.exists() => durable::sync_parent(&path),
+            path => snapshot::link(&self.base(self.state().base), &path),
+        }
     }
 
     pub(crate) fn read_checkpoint(&self, id: &CheckpointId) -> Result<LocalCheckpoint> {

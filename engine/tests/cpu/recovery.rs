@@ -5,6 +5,7 @@ use std::fs;
 use embank_api::Code;
 use embank_api::spec::Durability;
 use embank_engine::{Shard, durable};
+use rand::prelude::*;
 use serde_json::json;
 
 use crate::harness::{Fixture, eventually, update};
@@ -24,15 +25,27 @@ fn crashed_after_three(fixture: &Fixture) -> (Vec<u8>, usize) {
     (journal, entry)
 }
 
+/// Where the bytes that an entry's checksums cover end.
+fn meaningful(entry: &[u8]) -> usize {
+    entry.iter().rposition(|&byte| byte != 0).unwrap() + 1
+}
+
 #[test]
 fn a_torn_last_entry_is_dropped_and_the_journal_goes_on() {
     let fixture = counter();
-    let (journal, entry) = crashed_after_three(&fixture);
-    for kept in (2 * entry..3 * entry - 64).step_by(23) {
+    let table = fixture.open();
+    (0..2).for_each(|_| table.update(&[1], &[-1.0]));
+    // As it is until the third entry has been synced.
+    let watermark = fs::read(fixture.path("journal/synced")).unwrap();
+    table.update(&[1], &[-1.0]);
+    drop(table);
+    let journal = fs::read(fixture.path("journal/1.log")).unwrap();
+    for kept in (journal.len() / 3 * 2..meaningful(&journal)).step_by(23) {
         for zero_filled in [false, true] {
             let mut torn = journal[..kept].to_vec();
             torn.resize(if zero_filled { journal.len() } else { kept }, 0);
             fs::write(fixture.path("journal/1.log"), torn).unwrap();
+            fs::write(fixture.path("journal/synced"), &watermark).unwrap();
             fixture.open().update(&[1], &[-10.0]);
             assert_eq!(fixture.open().get(&[1]), [12.0]);
         }
@@ -40,16 +53,53 @@ fn a_torn_last_entry_is_dropped_and_the_journal_goes_on() {
 }
 
 #[test]
-fn damage_to_an_acknowledged_entry_is_refused() {
+fn damage_to_any_acknowledged_entry_is_refused() {
     let fixture = counter();
     let (journal, entry) = crashed_after_three(&fixture);
-    for at in (entry..2 * entry - 64).step_by(7) {
-        let mut damaged = journal.clone();
-        damaged[at] ^= 4;
+    let random = &mut StdRng::seed_from_u64(0);
+    for round in 0..90 {
+        let (mut damaged, at) =
+            (journal.clone(), round % 3 * entry + random.random_range(0..meaningful(&journal[..entry])));
+        match round % 5 {
+            0 => damaged.truncate(at),
+            1 => damaged.truncate(at / entry * entry),
+            _ => damaged[at] ^= 1 << random.random_range(0..8),
+        }
         fs::write(fixture.path("journal/1.log"), &damaged).unwrap();
-        assert_eq!(Shard::open(fixture.config.clone()).err().unwrap().code, Code::Corrupt);
+        assert_eq!(Shard::open(fixture.config.clone()).err().unwrap().code, Code::Corrupt, "round {round}");
         assert_eq!(fs::read(fixture.path("journal/1.log")).unwrap(), damaged);
     }
+}
+
+#[test]
+fn without_its_watermark_later_entries_still_show_damage() {
+    let fixture = counter();
+    let (mut journal, entry) = crashed_after_three(&fixture);
+    fs::write(fixture.path("journal/synced"), [0xff; 24]).unwrap();
+    journal[entry + 20] ^= 1;
+    fs::write(fixture.path("journal/1.log"), &journal).unwrap();
+    assert_eq!(Shard::open(fixture.config.clone()).err().unwrap().code, Code::Corrupt);
+    journal[entry + 20] ^= 1;
+    fs::write(fixture.path("journal/1.log"), &journal).unwrap();
+    assert_eq!(fixture.open().get(&[1]), [3.0]);
+}
+
+#[test]
+fn a_damaged_journal_is_given_up_only_on_request_and_in_a_new_epoch() {
+    let fixture = counter();
+    let table = fixture.open();
+    table.update(&[1], &[-1.0]);
+    let (saved, before) = (table.checkpoint(0), table.shard.epoch().number);
+    table.update(&[1], &[-1.0]);
+    drop(table);
+    fs::remove_file(fixture.path("journal/2.log")).unwrap();
+    assert_eq!(Shard::open(fixture.config.clone()).err().unwrap().code, Code::Corrupt);
+    fs::write(fixture.path("discard-journal"), "").unwrap();
+    let table = fixture.open();
+    assert!(table.shard.epoch().admit(Some(before)).unwrap_err().message.contains(saved.as_str()));
+    table.update(&[1], &[-10.0]);
+    drop(table);
+    assert_eq!(fixture.open().get(&[1]), [11.0]);
 }
 
 #[test]

@@ -25,16 +25,28 @@ fn hashes(manifest: Option<CheckpointManifest>) -> Vec<String> {
 }
 
 impl Bucket {
-    /// Removes checkpoints, then the pieces that only they needed and, with `leftovers`, old ones
-    /// that nothing needs. No upload may run meanwhile, since it could be counting on any piece.
-    pub async fn collect(&self, doomed: &[CheckpointId], leftovers: bool) -> Result<()> {
-        let (mut needed, mut released) = (HashSet::new(), HashSet::new());
+    /// Removes the `doomed` checkpoints, then the pieces that only they needed and, with `leftovers`,
+    /// old ones that nothing needs. No upload may run meanwhile, since it could count on any piece.
+    pub async fn collect(
+        &self,
+        doomed: &[CheckpointId],
+        kept: &[CheckpointId],
+        leftovers: bool,
+    ) -> Result<()> {
+        let (mut needed, mut released, mut read) = (HashSet::new(), HashSet::new(), HashSet::new());
         for id in doomed {
             released.extend(hashes(usable(self.manifest(id).await)?));
             self.remove(&self.manifest_path(id)).await?;
         }
         for id in self.checkpoint_ids().await? {
-            needed.extend(hashes(usable(self.manifest(&id).await)?));
+            let manifest = usable(self.manifest(&id).await)?;
+            read.extend(manifest.is_some().then_some(id));
+            needed.extend(hashes(manifest));
+        }
+        // The pieces of a manifest that is missing or damaged wait for it to be put back or deleted.
+        if let Some(id) = kept.iter().find(|id| !read.contains(*id)) {
+            tracing::warn!("no space is freed in the bucket while {} can't be read", self.manifest_url(id));
+            return Ok(());
         }
         // After the manifests have gone, when no new reader can find them.
         for pin in self.list("pins").await? {

@@ -89,12 +89,10 @@ pub fn connect(store: &spec::ObjectStore, purpose: Purpose) -> Result<(Arc<dyn O
     if !store.is_cloud() {
         let folder = folder_of(url)
             .ok_or_else(|| Code::InvalidConfig.error(format!("{url} is not a folder's URL")))?;
-        match purpose {
-            Purpose::Checkpoints => embank_engine::durable::create_folder(&folder)?,
-            Purpose::Restore => ensure!(folder.is_dir(), NotFound, "{url} doesn't exist"),
-        }
-        let local = LocalFileSystem::new_with_prefix(folder).or_code(Code::InvalidConfig, url)?;
-        return Ok((Arc::new(local.with_fsync(true)), Path::default()));
+        ensure!(purpose == Purpose::Checkpoints || folder.is_dir(), NotFound, "{url} doesn't exist");
+        // Not as the store's prefix, which must exist: a folder that is away mustn't stop a start.
+        let root = Path::from_absolute_path(folder).or_code(Code::InvalidConfig, url)?;
+        return Ok((Arc::new(LocalFileSystem::new().with_fsync(true)), root));
     }
 
     let (scheme, rest) = url.split_once("://").unwrap_or_default();
@@ -112,6 +110,8 @@ pub fn connect(store: &spec::ObjectStore, purpose: Purpose) -> Result<(Arc<dyn O
         settings.push((if scheme == "gs" { "base_url" } else { "endpoint" }.into(), endpoint.clone()));
     }
     settings.extend(store.region.clone().map(|region| ("region".into(), region)));
+    // Objects are deleted one at a time, and not every compatible service has the call for many.
+    settings.push(("disable_bulk_delete".into(), "true".into()));
     // Loading the system's certificates fails where there are none, even if no call needs them.
     let is_plain = scheme == "s3"
         && !store.ambient_credentials

@@ -47,7 +47,8 @@ impl Bucket {
     /// Keys that can only read get no pin, and go on without. Every piece is checked either way.
     pub async fn pin(&self, manifest: &CheckpointManifest) -> Result<Option<Pin>> {
         let id = &manifest.checkpoint.id;
-        let path = self.path("pins", &format!("{id}.{:016x}.json", rand::random::<u64>()));
+        let reader = format!("{}-{}", jiff::Timestamp::now().as_nanosecond(), std::process::id());
+        let path = self.path("pins", &format!("{id}.{reader}.json"));
         let copy = PutPayload::from(checked_json::encode(manifest)?);
         fail_point("put", &path)?;
         if let Err(error) = self.reached(self.store.put(&path, copy.clone()).await) {

@@ -34,7 +34,7 @@ pub struct Catalog {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Use {
-    /// Being finished or uploaded. It may still be deleted once it has failed.
+    /// Being uploaded or waited for. It may still be deleted once it has failed.
     Writing,
     /// Being restored or verified.
     Reading,
@@ -45,6 +45,14 @@ pub enum Use {
 pub struct Entry {
     pub checkpoint: Checkpoint,
     pub retry_key: Option<String>,
+    /// The shards are still writing it, even if it has missed its deadline.
+    pub is_being_written: bool,
+}
+
+impl Entry {
+    pub fn new(checkpoint: Checkpoint) -> Self {
+        Self { is_being_written: checkpoint.state == CheckpointState::Pending, retry_key: None, checkpoint }
+    }
 }
 
 /// Whether the shards hold it, and the bucket is still to get it.
@@ -59,10 +67,7 @@ impl Catalog {
         Self {
             format: FORMAT,
             folder_made,
-            entries: checkpoints
-                .into_iter()
-                .map(|checkpoint| Entry { checkpoint, retry_key: None })
-                .collect(),
+            entries: checkpoints.into_iter().map(Entry::new).collect(),
             last_created: newest.unwrap_or(Timestamp::UNIX_EPOCH),
             scheduled_until: newest,
             unwanted_remote: Vec::new(),
@@ -94,12 +99,16 @@ impl Catalog {
         self.checkpoints().filter(|checkpoint| !checkpoint.state.is_final())
     }
 
+    pub fn being_written(&self) -> impl Iterator<Item = &Checkpoint> {
+        self.entries.iter().filter(|entry| entry.is_being_written).map(|entry| &entry.checkpoint)
+    }
+
     pub fn is_being_read(&self, id: &CheckpointId) -> bool {
         self.in_use.contains(&(id.clone(), Use::Reading))
     }
 
     fn is_in_use(&self, id: &CheckpointId) -> bool {
-        self.in_use.iter().any(|(used, _)| used == id)
+        self.in_use.iter().any(|(used, _)| used == id) || self.being_written().any(|it| it.id == *id)
     }
 
     /// What the shards' disks should hold.
@@ -108,9 +117,7 @@ impl Catalog {
             self.checkpoints().filter(|it| is_wanted(it)).map(|it| it.id.clone()).collect()
         };
         Wanted {
-            checkpoints: ids(&|it| {
-                it.local || it.state == CheckpointState::Pending || self.is_in_use(&it.id)
-            }),
+            checkpoints: ids(&|it| it.local || self.is_in_use(&it.id)),
             up_to: CheckpointId::at(self.last_created),
             staged: ids(&|it| self.is_being_read(&it.id)),
         }
@@ -192,7 +199,7 @@ mod tests {
             let all: Vec<_> = (0..30).map(|number| random_checkpoint(number, has_bucket, chance)).collect();
             let mut catalog = Catalog::new(0, Vec::new());
             for checkpoint in &all {
-                catalog.entries.push(Entry { checkpoint: checkpoint.clone(), retry_key: None });
+                catalog.entries.push(Entry::new(checkpoint.clone()));
                 catalog.in_use = vec![(all[0].id.clone(), Use::Reading)];
                 catalog.apply_retention(&policy);
             }

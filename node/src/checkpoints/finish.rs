@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use embank_api::Result;
-use embank_api::checkpoint::{CheckpointId, CheckpointState};
+use embank_api::checkpoint::{Checkpoint, CheckpointId, CheckpointState};
 use jiff::{SignedDuration, Timestamp};
 use tokio::time::{sleep, timeout};
 
-use super::{Coordinator, Use};
+use super::Coordinator;
 use crate::effort::{RETRY_PAUSE, patiently};
 use crate::place::{Order, Size, Wanted};
 
@@ -19,10 +19,10 @@ impl Coordinator {
     pub(super) async fn finish_checkpoints(self: Arc<Self>) {
         let mut changes = self.catalog.subscribe();
         loop {
-            let _ = changes.wait_for(|catalog| catalog.oldest_in(CheckpointState::Pending).is_some()).await;
+            let _ = changes.wait_for(|catalog| catalog.being_written().next().is_some()).await;
             // One is listed before it is cut.
             let cutting = self.cutting.lock().await;
-            let next = self.catalog.borrow().oldest_in(CheckpointState::Pending).map(|it| it.id.clone());
+            let next = self.catalog.borrow().being_written().next().map(|it| it.id.clone());
             drop(cutting);
             if let Some(id) = next
                 && let Err(error) = self.finish(&id).await
@@ -33,28 +33,36 @@ impl Coordinator {
         }
     }
 
-    async fn finish(self: &Arc<Self>, id: &CheckpointId) -> Result<()> {
-        let _in_use = self.take_into_use(id.as_str(), Use::Writing)?;
-        let sizes = match patiently(|| self.shards.ask_all::<Size>(Order::Finish(id.clone()))).await {
+    async fn finish(&self, id: &CheckpointId) -> Result<()> {
+        let sizes = patiently(|| self.shards.ask_all::<Size>(Order::Finish(id.clone()))).await;
+        self.edit(|catalog| {
+            let Some(entry) = catalog.entries.iter_mut().find(|entry| entry.checkpoint.id == *id) else {
+                return;
+            };
+            entry.is_being_written = false;
+            self.record(&mut entry.checkpoint, sizes);
+        })
+    }
+
+    fn record(&self, checkpoint: &mut Checkpoint, sizes: Result<Vec<Size>>) {
+        let (id, table) = (&checkpoint.id, self.table());
+        let sizes = match sizes {
             Ok(sizes) => sizes,
             Err(error) => {
-                tracing::error!("checkpoint {id} of {} failed: {error}", self.table());
-                return self.edit_one(id, |it| {
-                    (it.state, it.error) = (CheckpointState::Failed, Some(error.message))
-                });
+                tracing::error!("checkpoint {id} of {table} failed: {error}");
+                (checkpoint.state, checkpoint.error) = (CheckpointState::Failed, Some(error.message));
+                return;
             }
         };
-        self.edit_one(id, |checkpoint| {
-            checkpoint.rows = Some(sizes.iter().map(|size| size.rows).sum());
-            checkpoint.bytes = Some(sizes.iter().map(|size| size.bytes).sum());
-            checkpoint.local = true;
-            if self.bucket.is_none() {
-                tracing::info!("checkpoint {id} of {} is complete", self.table());
-                (checkpoint.state, checkpoint.error) = (CheckpointState::Complete, None);
-            } else if checkpoint.state == CheckpointState::Pending {
-                checkpoint.state = CheckpointState::Local;
-            }
-        })
+        checkpoint.rows = Some(sizes.iter().map(|size| size.rows).sum());
+        checkpoint.bytes = Some(sizes.iter().map(|size| size.bytes).sum());
+        checkpoint.local = true;
+        if self.bucket.is_none() {
+            tracing::info!("checkpoint {id} of {table} is complete");
+            (checkpoint.state, checkpoint.error) = (CheckpointState::Complete, None);
+        } else if checkpoint.state == CheckpointState::Pending {
+            checkpoint.state = CheckpointState::Local;
+        }
     }
 
     /// Only reports the failure. The work goes on, since a large upload would otherwise never end.

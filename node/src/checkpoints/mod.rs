@@ -224,7 +224,7 @@ impl Coordinator {
         let checkpoint = Checkpoint::pending(created_at, request.name.clone(), request.step);
         self.edit(|catalog| {
             catalog.last_created = created_at;
-            catalog.entries.push(Entry { checkpoint: checkpoint.clone(), retry_key: None });
+            catalog.entries.push(Entry::new(checkpoint.clone()));
         })?;
         let outcome = self.shards.ask_all::<()>(Order::Cut(checkpoint.id.clone(), epoch)).await;
         // The key is recorded only now, so that a retry never finds a cut that was left halfway.
@@ -254,7 +254,7 @@ impl Coordinator {
                 }
             }
             let named = catalog.checkpoints().filter(|it| it.name.is_some() && awaits_upload(it));
-            (catalog.unfinished().count(), named.count())
+            (catalog.unfinished().count().max(catalog.being_written().count()), named.count())
         })?;
         ensure!(
             unfinished < MAX_WAITING,

@@ -7,7 +7,7 @@
 
 use std::sync::Arc;
 
-use embank_api::checkpoint::{CheckpointState, Restored};
+use embank_api::checkpoint::Restored;
 use embank_api::status::Knowledge;
 use embank_api::{Code, Context, Error, Result};
 use embank_client::route::Destination;
@@ -35,7 +35,9 @@ impl Coordinator {
         gate: Arc<RwLock<()>>,
     ) -> Result<Restored> {
         let (checkpoint, in_use) = self.take_into_use(wanted, Use::Reading)?;
-        let token = retry_key.map_or_else(|| format!("{:032x}", rand::random::<u128>()), String::from);
+        // Every restore raises the epoch, so no later one starts from the same.
+        let token =
+            retry_key.map_or(format!("epoch {}", self.shards.epoch().number), |key| format!("key {key}"));
         let restoration = Restoration { checkpoint: checkpoint.id.clone(), token };
         self.shards.ask_all::<Knowledge>(Order::Stage(restoration.clone())).await?;
         let (this, decided) = (self.clone(), restoration.clone());
@@ -59,7 +61,7 @@ impl Coordinator {
     /// It takes the place of a restore that is stuck.
     async fn decide(&self, restoration: Restoration, in_use: InUse, gate: &RwLock<()>) {
         // A checkpoint that a shard is still writing would be lost with that shard's memory.
-        let has_pending = |catalog: &Catalog| catalog.oldest_in(CheckpointState::Pending).is_some();
+        let has_pending = |catalog: &Catalog| catalog.being_written().next().is_some();
         let _cutting = loop {
             let _ = self.catalog.subscribe().wait_for(|catalog| !has_pending(catalog)).await;
             let cutting = self.cutting.lock().await;

@@ -117,7 +117,9 @@ impl Coordinator {
         let has_been_there = !catalog.entries.is_empty() || !catalog.unwanted_remote.is_empty();
         if let Some(bucket) = self.bucket.as_ref().filter(|_| has_been_there) {
             // What looks left over may be the part of an upload that has arrived so far.
-            bucket.collect(&catalog.unwanted_remote, next_upload(&catalog).is_none()).await?;
+            let kept: Vec<_> =
+                catalog.checkpoints().filter(|it| it.url.is_some()).map(|it| it.id.clone()).collect();
+            bucket.collect(&catalog.unwanted_remote, &kept, next_upload(&catalog).is_none()).await?;
         }
         self.edit(|now| now.unwanted_remote.retain(|id| !catalog.unwanted_remote.contains(id)))
     }
