@@ -30,7 +30,7 @@ use settings::Settings;
 #[command(version)]
 enum Command {
     /// Watch the cluster of the current kube context, or the one that this pod is in.
-    Run(Settings),
+    Run(Box<Settings>),
     /// Print the CustomResourceDefinitions.
     Crd,
     /// Print the reference of their fields, in Markdown.
@@ -43,7 +43,7 @@ async fn main() -> ExitCode {
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
     log.json().flatten_event(true).with_span_list(false).init();
     let outcome = match Command::parse() {
-        Command::Run(settings) => run(settings).await,
+        Command::Run(settings) => run(*settings).await,
         Command::Crd => crd::yaml().and_then(print),
         Command::Fields => print(crd::reference()),
     };

@@ -34,8 +34,7 @@ def define_monitoring_kind(kind):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def no_leftovers():
-    yield
+def no_leftovers(installation):
     kubectl("annotate", "embeddingtables", "--all", "--overwrite", "embank.dev/skip-final-checkpoint=true")
     kubectl("delete", "embank", "--all", "--wait=false")
 

@@ -44,16 +44,14 @@ def count_requests(name, verbs):
 
 
 def test_an_idle_operator_writes_nothing_and_stays_small():
-    eventually("earlier tables to go", lambda: not get("etables")["items"])
+    eventually("earlier tables to go", lambda: not get("etable")["items"])
     writes = count_requests("writes", ["create", "update", "patch", "delete", "deletecollection"])
     reads = count_requests("reads", ["get", "list"])
     spec = {"dimension": 64, "storage": {"storageClassName": "absent"}}
     head = {"apiVersion": "embank.dev/v1alpha1", "kind": "EmbeddingTable"}
     tables = [{**head, "metadata": {"name": f"many-{index}"}, "spec": spec} for index in range(COUNT)]
     kubectl("apply", "--filename=-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": tables}))
-    eventually(
-        "every table to settle", lambda: kubectl("get", "etables").count("VolumeUnbound") == COUNT, 400
-    )
+    eventually("every table to settle", lambda: kubectl("get", "etable").count("VolumeUnbound") == COUNT, 400)
     # The last events follow their statuses.
     time.sleep(3)
 

@@ -59,7 +59,7 @@ mod tests {
         let admitted = |access| {
             let policy =
                 network_policy(&table(json!({"dimension": 8, "access": access})), &settings::example());
-            json!(policy.unwrap())["spec"]["ingress"][0]["from"].take()
+            json!(policy.unwrap())["spec"]["ingress"][0]["from"].clone()
         };
         let shards = json!({"podSelector": table(json!({"dimension": 8})).label_selector()});
         let operator = &settings::example().admit[0];
