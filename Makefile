@@ -56,7 +56,7 @@ run_bench = $(if $(filter $(2),$(or $(TARGETS),$(2))),PATH="$(PEERS)/bin:$$PATH"
 bench: peers-wheel minio
 	cargo build --locked --release -p embank-cli -p embank-bench
 	$(call run_bench,cpu,C1 C2 C3 C4 C5)
-	$(call run_bench,workflows,C3 C6)
+	$(call run_bench,workflows,C3 C6 steps)
 	$(call run_bench,checkpoints,C9 C10 transfers,--minio $(MINIO)/bin/minio)
 
 test-gpu: gpu-site

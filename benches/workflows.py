@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from safetensors.numpy import save_file
 
 import embank
 import embank.torch
-from common import BAG, DISTRIBUTIONS, free_port, report_header, running, write_manifest
+from common import BAG, DISTRIBUTIONS, free_port, report, report_header, running, write_manifest
 from cpu import ALL_ROWS, BATCH, DIMENSION, EPS, LEARNING_RATE, ROWS, Array, Training, Workload, compare
 
 
@@ -87,10 +88,66 @@ def training(load: Workload, folder: Path, arguments: argparse.Namespace) -> Non
             compare("C3", f"embank.torch, {durability}, {name}", "FBGEMM", rates, must, 2 * must)
 
 
+def step_seconds(
+    load: Workload, bag: torch.nn.Module, optimizer: torch.optim.Optimizer, ids: Array, clip: bool
+) -> float:
+    """The median of a step on each row of `ids`."""
+    offsets, spent = torch.arange(0, ids.shape[1], BAG), []
+    gradients = torch.from_numpy(load.rows[: len(offsets)])
+    for batch in torch.from_numpy(ids):
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        bag(batch, offsets).backward(gradients)
+        if clip:
+            torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1e9)
+        optimizer.step()
+        spent.append(time.perf_counter() - start)
+    return float(np.median(spent))
+
+
+def steps(load: Workload, folder: Path, _: argparse.Namespace) -> None:
+    """Small and large steps of Adagrad beside PyTorch's own sparse ones, which it can't clip."""
+    torch.set_num_threads(2)
+    rule = {"type": "adagrad", "learningRate": LEARNING_RATE}
+    manifest = write_manifest(
+        folder, dimension=DIMENSION, optimizer=rule, durability="checkpoint", caches=ALL_ROWS
+    )
+    plain = torch.nn.EmbeddingBag.from_pretrained(
+        torch.tensor(load.rows), freeze=False, mode="sum", sparse=True
+    )
+    theirs, used = torch.optim.Adagrad(plain.parameters(), lr=LEARNING_RATE), 0
+    with (
+        embank.open(manifest, folder, threads=2) as table,
+        torch.sparse.check_sparse_tensor_invariants(False),
+    ):
+        load.load(table)
+        bag = embank.torch.EmbeddingBag(table, mode="sum")
+        ours = embank.torch.Optimizer(bag)
+        for size, clip in product((64, BATCH), (False, True)):
+            numbers = load.numbers["uniform"][used : (used := used + 200 * size)].reshape(-1, size)
+            mine = step_seconds(load, bag, ours, load.ids[numbers], clip)
+            peer = step_seconds(load, plain, theirs, numbers, False)
+            work = f"step of {size:,} ids{', clipped' * clip}"
+            report(
+                "",
+                work,
+                f"{mine * 1e6:.0f} µs",
+                f"PyTorch: {peer * 1e6:.0f} µs",
+                f"{peer / mine:.2f}x",
+                "",
+                "",
+                "",
+            )
+            np.testing.assert_allclose(
+                table.lookup(load.ids[numbers[0]]), plain.weight.detach()[numbers[0]], atol=1e-4
+            )
+
+
 def main() -> None:
     benchmarks: dict[str, Callable[[Workload, Path, argparse.Namespace], None]] = {
         "C3": training,
         "C6": imports,
+        "steps": steps,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=Path, required=True, help="the folder of embank and embank-bench")

@@ -111,6 +111,8 @@ def load_genres(path: Path) -> dict[int, list[int]]:
                 f"{path}, line {reader.line_num}: expected UTF-8 with the comma-separated columns"
                 f" movieId and genres ({type(error).__name__}: {error})"
             ) from None
+    if not any(films.values()):
+        raise ValueError(f"{path} holds no genres")
     return films
 
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from embank._table import Table
-from embank.errors import InvalidArgument, NotFound
+from embank.errors import EmbankError, InvalidArgument, NotFound
 from embank.torch._modules import tables_in
 from embank.torch._ranks import Ranks
 
@@ -35,10 +35,10 @@ def _own(tables: dict[str, Table], ranks: Ranks) -> dict[str, Table]:
     return {place: table for place, table in tables.items() if ranks.index == 0 or not table.is_served}
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path, mmap: bool = False) -> dict[str, Any]:
     try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except (RuntimeError, EOFError, LookupError, pickle.UnpicklingError) as error:
         raise InvalidArgument(f"{path} can't be loaded: {error}") from error
     if not isinstance(saved, dict) or saved.get("embank") != FORMAT:
         raise InvalidArgument(f"{path} wasn't written by this version of embank.torch.save")
@@ -68,8 +68,9 @@ def _sync_folder(path: Path) -> None:
 
 def _name_to_release(path: Path) -> str | None:
     """The checkpoints of the file at `path`, unless it is a copy of another that still needs them."""
-    with contextlib.suppress(FileNotFoundError, InvalidArgument):
-        saved = _read(path)
+    # Whatever else is there may be overwritten, as by `torch.save`.
+    with contextlib.suppress(Exception):
+        saved = _read(path, mmap=True)
         return saved["name"] if saved["path"] == str(path) else None
     return None
 
@@ -94,22 +95,28 @@ def save(
     """
     path, ranks = Path(path).absolute(), Ranks(process_group)
     tables = _own(_tables(model), ranks)
-    old_name = ranks.finish_together(lambda: _name_to_release(path) if ranks.index == 0 else None)
+    old_name = _name_to_release(path) if ranks.index == 0 else None
     name, old_name = ranks.gather_objects((f"torch-{secrets.token_hex(8)}", old_name))[0]
     saved = {"embank": FORMAT, "name": name, "path": str(path), "step": step}
 
+    is_written = False
+
     def write(ids: dict[str, str]) -> None:
+        nonlocal is_written
         states = [part.state_dict() for part in (_unwrapped(model), *others)]
         _write(path, {**saved, "checkpoints": ids, "states": states})
+        is_written = True
 
     try:
         ids = ranks.finish_together(
             lambda: {at: table.checkpoint(step, name).id for at, table in tables.items()}
         )
         ranks.finish_together(lambda: write(ids) if ranks.index == 0 else None)
-    except Exception:
-        with contextlib.suppress(Exception):
-            _delete(tables, name)
+    except Exception as error:
+        # A rank that has merely lost touch with rank 0 can't know whether the file needs them.
+        if not is_written and (ranks.index == 0 or isinstance(error, EmbankError)):
+            with contextlib.suppress(EmbankError):
+                _delete(tables, name)
         raise
     ranks.finish_together(lambda: _sync_folder(path.parent) if ranks.index == 0 else None)
     ranks.finish_together(lambda: _delete(tables, old_name))
