@@ -13,7 +13,6 @@ export ROCKSDB_STATIC := 1
 VENV := $(EMBANK_CACHE)/venv
 WHEELS := $(EMBANK_CACHE)/wheels
 NVCC := $(EMBANK_CACHE)/nvcc
-MINIO := $(EMBANK_CACHE)/minio
 HELM := $(EMBANK_CACHE)/helm
 # PyTorch, and the other libraries that the tests and benchmarks run beside.
 PEERS := $(EMBANK_CACHE)/peers
@@ -30,12 +29,12 @@ SHELL := bash
 .SHELLFLAGS := -e -o pipefail -c
 .NOTPARALLEL:
 .PHONY: demo test e2e dist bench lint generate test-gpu bench-gpu
-.PHONY: setup embank operator wheel peers peers-wheel emulator minio helm gpu-site generated
+.PHONY: setup embank operator wheel peers peers-wheel emulator stores helm gpu-site generated
 
 demo: embank wheel
 	@$(EMBANK_PYTHON) examples/demo.py --embank $(EMBANK_BIN_DIR)/embank $(if $(RATINGS),--ratings "$$RATINGS")
 
-test: embank peers-wheel emulator minio
+test: embank peers-wheel emulator stores
 	$(CARGO_TEST)
 	LD_LIBRARY_PATH=$(EMBANK_GPU_EMULATOR) $(CARGO_TEST) --test gpu -- --skip on_a_card
 	$(PEERS)/bin/python -m pytest -q
@@ -53,11 +52,11 @@ dist: embank operator wheel helm
 run_bench = $(if $(filter $(2),$(or $(TARGETS),$(2))),PATH="$(PEERS)/bin:$$PATH" python benches/$(1).py \
   --programs $(EMBANK_BIN_DIR) $(3) $(filter $(2),$(TARGETS)))
 
-bench: peers-wheel minio
+bench: peers-wheel stores
 	cargo build --locked --release -p embank-cli -p embank-bench
 	$(call run_bench,cpu,C1 C2 C3 C4 C5)
 	$(call run_bench,workflows,C3 C6 steps)
-	$(call run_bench,checkpoints,C9 C10 transfers,--minio $(MINIO)/bin/minio)
+	$(call run_bench,checkpoints,C9 C10 transfers,--minio $(EMBANK_CACHE)/minio/bin/minio)
 
 test-gpu: gpu-site
 	PYTHONPATH=$(GPU_SITE) tests/gpu/run "$$($(CARGO_TEST) --test gpu --no-run 2>&1 | tee /dev/stderr | \
@@ -115,8 +114,8 @@ emulator: setup
 	  tests/gpu-emulator/driver.cpp -o $(EMBANK_GPU_EMULATOR)/libcuda.so
 	@ln -sf libcuda.so $(EMBANK_GPU_EMULATOR)/libcufile.so.0
 
-minio:
-	@scripts/conda-env $(MINIO) minio-server
+stores:
+	@scripts/install-stores $(EMBANK_CACHE)
 
 helm:
 	@scripts/conda-env $(HELM) kubernetes-helm
