@@ -27,7 +27,8 @@ def contents(place, *which, **options):
     """Each id's weights and optimiser state in a checkpoint."""
     with embank.open_checkpoint(place, *which, **options) as saved:
         chunks = list(saved.chunks(state=True))
-    return {int(id): (*row, *state) for chunk in chunks for id, row, state in zip(*chunk, strict=True)}
+    columns = ([column.tolist() for column in chunk] for chunk in chunks)
+    return {id: (*row, *state) for chunk in columns for id, row, state in zip(*chunk, strict=True)}
 
 
 def stored(bucket, what):

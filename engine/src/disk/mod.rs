@@ -45,8 +45,9 @@ pub use snapshot::LocalCheckpoint;
 use snapshot::Summary;
 
 use crate::ShardConfig;
+use crate::journal::Journal;
 
-/// The version of everything in a shard's folder.
+/// The version of everything in a shard's folder but the journal.
 const FORMAT: u32 = 1;
 const STATE: &str = "state.json";
 
@@ -244,6 +245,7 @@ impl Folder {
             self.with_reserve(|| durable::write(&created_marker(&self.path), birth.to_string().as_bytes()))?;
         }
         self.discard_journal_if_asked()?;
+        Journal::check_format(&self.journal())?;
         self.with_reserve(|| self.shelf.unstage_all_but(&[]))?;
         for (name, path) in durable::list(&checkpoints_in(&self.path))? {
             if name.ends_with(".new") || name.ends_with(".old") {

@@ -25,6 +25,10 @@ use watermark::Watermark;
 use crate::durable::{self, at};
 use crate::fail_point;
 
+/// Of every file in the journal's folder.
+const FORMAT: u32 = 1;
+const FORMAT_FILE: &str = "format.json";
+
 /// A place in the journal: bytes from the start of the oldest file that was open at start.
 #[derive(Clone, Copy)]
 pub struct Position(u64);
@@ -79,8 +83,13 @@ fn last_number(folder: &Path, least: u64) -> Result<u64> {
 impl Journal {
     pub fn create(folder: &Path, number: u64) -> Result<()> {
         durable::create_folder(folder)?;
+        durable::write_json(&folder.join(FORMAT_FILE), &serde_json::json!({"format": FORMAT}))?;
         open_log(folder, number)?;
         RetryKeys::save(&keys_path(folder, number), &[])
+    }
+
+    pub fn check_format(folder: &Path) -> Result<()> {
+        durable::read_json::<serde::de::IgnoredAny>(&folder.join(FORMAT_FILE), FORMAT).map(drop)
     }
 
     /// Starts an empty journal numbered above `base` and all that is in the folder, and gives the number.
