@@ -296,9 +296,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=Path, required=True, help="the folder of embank and embank-bench")
     parser.add_argument("--seconds", type=float, default=60, help="how long each side trains in C3")
-    parser.add_argument(
-        "targets", nargs="*", help="any of C1 to C5, of which C4 includes C7; all by default"
-    )
+    parser.add_argument("targets", nargs="*", help="any of C1 to C5, of which C4 includes C7; all by default")
     arguments = parser.parse_args()
     benchmarks: dict[str, Callable[[Workload, Path, Path], None]] = {
         "C1": engine_lookups,

@@ -75,7 +75,7 @@ impl Stack {
         let row = |place: u32| &numbers[place as usize * shape.width()..][..shape.width()];
         let file = self.host.store.write_file(order.iter().enumerate().map(|(at, entry)| {
             places
-                .get(at + 4)
+                .get(at + 8)
                 .inspect(|&&ahead| crate::slab::prefetch_row(row(ahead).as_ptr(), shape.width()));
             (entry.0, Some(row(places[at])))
         }))?;

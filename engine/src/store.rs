@@ -11,8 +11,9 @@ use embank_api::{Code, Context, Result, ensure};
 use parking_lot::{MappedRwLockReadGuard, Mutex, RwLock, RwLockReadGuard};
 use rocksdb::checkpoint::Checkpoint;
 use rocksdb::{
-    BlockBasedIndexType, BlockBasedOptions, Cache, DB, DBCompressionType, DEFAULT_COLUMN_FAMILY_NAME,
-    ErrorKind, IngestExternalFileOptions, LogLevel, Options, ReadOptions, SstFileWriter, properties,
+    BlockBasedIndexType, BlockBasedOptions, BlockBasedTablePinningTier, Cache, DB, DBCompressionType,
+    DEFAULT_COLUMN_FAMILY_NAME, ErrorKind, IngestExternalFileOptions, LogLevel, Options, ReadOptions,
+    SstFileWriter, properties,
 };
 
 use crate::config::Shape;
@@ -34,6 +35,7 @@ pub struct Store {
     /// Empty only if RocksDB failed and can't be opened again yet.
     db: RwLock<Option<DB>>,
     options: Options,
+    cache: (Cache, u64),
     folder: PathBuf,
     row_bytes: usize,
     contents: Mutex<Option<String>>,
@@ -63,17 +65,20 @@ fn checked<T>(result: Result<T, rocksdb::Error>, doing: &str) -> Result<T> {
     result.or_code(if corrupt { Code::Corrupt } else { Code::Unavailable }, doing)
 }
 
-fn options(cache_bytes: u64) -> Options {
+/// Indexes and filters are in the cache, and in partitions so that a small cache still works. A whole
+/// filter is ten times quicker to ask, so the few files that every read passes have those.
+fn options(cache: &Cache, in_partitions: bool) -> Options {
     let mut table = BlockBasedOptions::default();
-    table.set_block_cache(&Cache::new_hyper_clock_cache(cache_bytes as usize, 0));
+    table.set_block_cache(cache);
     // A read passes some twenty filters, and each false hit is a read of the disk.
     table.set_bloom_filter(14.0, false);
-    // In partitions and in the cache, so that memory doesn't grow with the table.
-    table.set_index_type(BlockBasedIndexType::TwoLevelIndexSearch);
-    table.set_partition_filters(true);
     table.set_cache_index_and_filter_blocks(true);
-    table.set_pin_l0_filter_and_index_blocks_in_cache(true);
-    table.set_index_block_restart_interval(8);
+    table.set_unpartitioned_pinning_tier(BlockBasedTablePinningTier::All);
+    if in_partitions {
+        table.set_index_type(BlockBasedIndexType::TwoLevelIndexSearch);
+        table.set_partition_filters(true);
+    }
+    table.set_index_block_restart_interval(2);
 
     let mut options = Options::default();
     options.set_block_based_table_factory(&table);
@@ -91,6 +96,9 @@ fn options(cache_bytes: u64) -> Options {
     options.set_max_open_files(4096);
     options.set_log_level(LogLevel::Warn);
     options.set_keep_log_file_num(1);
+    if std::env::var("X_LOW").is_ok() {
+        rocksdb::Env::new().unwrap().lower_thread_pool_cpu_priority();
+    }
     options
 }
 
@@ -108,9 +116,7 @@ fn open_db(options: &Options, folder: &Path, writable: bool) -> Result<DB> {
 
 impl Store {
     pub fn create(folder: &Path, shape: Shape) -> Result<Self> {
-        let mut options = options(DEFAULT_CACHE_BYTES);
-        options.create_if_missing(true);
-        Self::open_with(options, folder, shape, true)
+        Self::open_with(folder, shape, DEFAULT_CACHE_BYTES, true, |options| options.create_if_missing(true))
     }
 
     pub fn open(folder: &Path, shape: Shape, cache_bytes: u64, direct_io: bool) -> Result<Self> {
@@ -123,22 +129,31 @@ impl Store {
                 (false, format!("through the page cache, since direct IO is refused: {error}"))
             }
         };
-        let mut options = options(cache_bytes);
-        options.set_use_direct_reads(direct);
-        options.set_use_direct_io_for_flush_and_compaction(direct);
-        Self::open_with(options, folder, shape, true).map(|store| Self { path, ..store })
+        let store = Self::open_with(folder, shape, cache_bytes, true, |options| {
+            options.set_use_direct_reads(direct);
+            options.set_use_direct_io_for_flush_and_compaction(direct);
+        });
+        store.map(|store| Self { path, ..store })
     }
 
     /// Writes nothing to the folder, so any number of processes may do this at once.
     pub fn open_read_only(folder: &Path, shape: Shape) -> Result<Self> {
-        let mut options = options(DEFAULT_CACHE_BYTES);
         // With every file open from the start, a reader outlives the checkpoint's removal.
-        options.set_max_open_files(-1);
-        Self::open_with(options, folder, shape, false)
+        Self::open_with(folder, shape, DEFAULT_CACHE_BYTES, false, |options| options.set_max_open_files(-1))
     }
 
-    fn open_with(options: Options, folder: &Path, shape: Shape, writable: bool) -> Result<Self> {
+    fn open_with(
+        folder: &Path,
+        shape: Shape,
+        cache_bytes: u64,
+        writable: bool,
+        adjust: impl FnOnce(&mut Options),
+    ) -> Result<Self> {
+        let cache = (Cache::new_hyper_clock_cache(cache_bytes as usize, 0), cache_bytes);
+        let mut options = options(&cache.0, true);
+        adjust(&mut options);
         Ok(Self {
+            cache,
             db: RwLock::new(Some(open_db(&options, folder, writable)?)),
             options,
             folder: folder.into(),
@@ -173,6 +188,11 @@ impl Store {
                 Err(error)
             }
         }
+    }
+
+    /// Makes the cache that much smaller than it was opened with.
+    pub fn lend_from_cache(&self, bytes: u64) {
+        self.cache.0.clone().set_capacity((self.cache.1 - bytes) as usize);
     }
 
     /// A random name for exactly these rows, which copies of the store share. There is none from a
@@ -251,7 +271,10 @@ impl Store {
         &self,
         sorted: impl Iterator<Item = (Key, Option<&'a [f32]>)>,
     ) -> Result<SortedFile> {
-        self.write_file_with(|file| {
+        // Whole filters stay in RAM, at about two bytes a row, and may take half of the cache.
+        let pinned_bytes = STALL_AT_FILES * 2 * sorted.size_hint().0 as u64;
+        let options = options(&self.cache.0, pinned_bytes > self.cache.1 / 2);
+        self.write_file_with(&options, |file| {
             for (key, row) in sorted {
                 match row {
                     Some(row) => file.put(key.0.to_be_bytes(), bytemuck::cast_slice::<f32, u8>(row))?,
@@ -264,9 +287,10 @@ impl Store {
 
     fn write_file_with(
         &self,
+        options: &Options,
         write: impl FnOnce(&mut SstFileWriter) -> Result<(), rocksdb::Error>,
     ) -> Result<SortedFile> {
-        let (sorted, mut file) = (self.new_file()?, SstFileWriter::create(&self.options));
+        let (sorted, mut file) = (self.new_file()?, SstFileWriter::create(options));
         let written = file.open(sorted.path()).and_then(|()| write(&mut file)).and_then(|()| file.finish());
         checked(written, "writing rows for RocksDB").map(|()| sorted)
     }
@@ -286,7 +310,7 @@ impl Store {
 
     /// Adds the rows in `range` of the store in `source`, and counts them.
     pub fn copy_from(&self, source: &Path, range: &RangeInclusive<Key>) -> Result<u64> {
-        let source = open_db(&options(DEFAULT_CACHE_BYTES), source, false)?;
+        let source = open_db(&options(&self.cache.0, true), source, false)?;
         let mut read_options = ReadOptions::default();
         read_options.fill_cache(false);
         let mut rows = source.raw_iterator_opt(read_options);
@@ -295,7 +319,7 @@ impl Store {
         let wanted = |key: &[u8]| key <= &last[..];
         let mut count = 0;
         while rows.key().is_some_and(wanted) {
-            self.ingest(&self.write_file_with(|file| {
+            self.ingest(&self.write_file_with(&self.options, |file| {
                 while let Some((key, row)) =
                     rows.item().filter(|item| wanted(item.0) && file.file_size() < FILE_BYTES)
                 {

@@ -1,13 +1,13 @@
 use std::num::NonZero;
-use std::sync::mpsc;
+use std::sync::{OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
-use embank_api::{Code, Context, Result};
+use embank_api::Result;
 use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 /// RocksDB reads one block at a time, so its queue depth comes from threads.
-const READ_THREADS: usize = 48;
+const READ_THREADS: usize = 32;
 /// Below this many numbers a part is done sooner than a sleeping thread wakes.
 const MIN_NUMBERS_PER_THREAD: usize = 1 << 17;
 const SPIN_TIME: Duration = Duration::from_micros(200);
@@ -23,7 +23,7 @@ impl Workers {
     /// `threads` limits the cores that one request uses. The default is all of them.
     pub fn new(threads: Option<NonZero<usize>>) -> Result<Self> {
         let threads = threads.or(std::thread::available_parallelism().ok()).map_or(1, NonZero::get);
-        Ok(Self { compute: Pool::new("compute", threads, 8)?, reads: Pool::new("read", READ_THREADS, 1)? })
+        Ok(Self { compute: Pool::new("compute", threads, 8), reads: Pool::new("read", READ_THREADS, 1) })
     }
 
     /// How many of `rows` to put in each part of a batch.
@@ -36,22 +36,34 @@ impl Workers {
 }
 
 pub(crate) struct Pool {
-    /// One fewer than the pool's threads, since the caller works too.
-    helpers: Option<ThreadPool>,
-    /// How many parts are worth waking one for.
+    name: &'static str,
+    threads: usize,
+    /// How many parts are worth waking a helper for.
     parts_per_helper: usize,
+    /// One fewer than the pool's threads, since the caller works too. They start when first needed,
+    /// and if they can't, the caller works alone.
+    helpers: OnceLock<Option<ThreadPool>>,
 }
 
 impl Pool {
-    fn new(name: &'static str, threads: usize, parts_per_helper: usize) -> Result<Self> {
-        let builder =
-            ThreadPoolBuilder::new().num_threads(threads - 1).thread_name(move |_| format!("embank-{name}"));
-        let helpers = (threads > 1).then(|| builder.build()).transpose();
-        Ok(Self { helpers: helpers.or_code(Code::Unavailable, "starting threads")?, parts_per_helper })
+    fn new(name: &'static str, threads: usize, parts_per_helper: usize) -> Self {
+        Self { name, threads, parts_per_helper, helpers: OnceLock::new() }
+    }
+
+    fn helpers(&self) -> Option<&ThreadPool> {
+        let name = self.name;
+        let builder = || {
+            ThreadPoolBuilder::new()
+                .num_threads(self.threads - 1)
+                .thread_name(move |_| format!("embank-{name}"))
+        };
+        let start =
+            || builder().build().inspect_err(|error| tracing::warn!("no {name} threads: {error}")).ok();
+        self.helpers.get_or_init(|| (self.threads > 1).then(start).flatten()).as_ref()
     }
 
     pub fn threads(&self) -> usize {
-        1 + self.helpers.as_ref().map_or(0, ThreadPool::current_num_threads)
+        self.threads
     }
 
     /// Runs `work` on every part, and gives the results in the parts' order.
@@ -74,10 +86,11 @@ impl Pool {
         mut done: impl FnMut(R),
     ) {
         let parts: Vec<P> = parts.collect();
-        let Some(helpers) = self.helpers.as_ref().filter(|_| parts.len() > 1) else {
+        let Some(helpers) = (parts.len() > 1).then(|| self.helpers()).flatten() else {
             return parts.into_iter().map(work).for_each(done);
         };
-        let helper_count = helpers.current_num_threads().min(parts.len().div_ceil(self.parts_per_helper));
+        let helper_count =
+            helpers.current_num_threads().min((parts.len() - 1).div_ceil(self.parts_per_helper));
         let remaining = Mutex::new(parts.into_iter());
         let take_turns = || std::iter::from_fn(|| remaining.lock().next()).map(&work);
         helpers.in_place_scope(|scope| {

@@ -22,14 +22,23 @@ pub struct Records<'a> {
 }
 
 impl GpuTier {
-    /// Finds out which way rows would go, and fails if that isn't the one required.
+    /// Unless rows have gone some way already, finds out which they would, and fails if that isn't
+    /// the one required.
     pub fn choose_transport(&self, host: &Host, file: &File) -> Result<()> {
-        self.run(host, None, |session| session.channel(file, false).map(drop))
+        self.run(host, None, |session| match session.cache.transport {
+            None => session.channel(file, false).map(drop),
+            Some(_) => Ok(()),
+        })
     }
 
     /// Which way rows went last, and why.
     pub fn transport(&self) -> String {
-        self.inner.lock().1.transport.clone()
+        self.inner
+            .lock()
+            .1
+            .transport
+            .clone()
+            .unwrap_or_else(|| "none so far, since there is no SSD file".into())
     }
 
     pub fn used_slots(&self) -> u64 {
@@ -136,7 +145,7 @@ impl Session<'_> {
             Ok(channel) => {
                 let has_driver = std::path::Path::new("/proc/driver/nvidia-fs").exists();
                 let doubt = ", which may copy through host memory, since nvidia-fs isn't loaded";
-                self.cache.transport = format!("cuFile{}", if has_driver { "" } else { doubt });
+                self.cache.transport = Some(format!("cuFile{}", if has_driver { "" } else { doubt }));
                 Ok(Some(channel))
             }
             Err(error) => self.fall_back(error).map(|()| None),
@@ -158,7 +167,7 @@ impl Session<'_> {
     }
 
     fn fall_back(&mut self, error: Error) -> Result<()> {
-        self.cache.transport = format!("pinned copies, since {error}");
+        self.cache.transport = Some(format!("pinned copies, since {error}"));
         if self.cache.direct_storage == DirectStorage::Required {
             let required = format!("spec.caches.gpu.directStorage is required, but {error}");
             return Err(self.refuse(Code::InvalidConfig.error(required)));

@@ -72,7 +72,8 @@ struct Cache {
     policy: Policy,
     lookups_since_update: u32,
     direct_storage: DirectStorage,
-    transport: String,
+    /// Which way rows last went to or from a file, and why.
+    transport: Option<String>,
     stats: CacheStats,
 }
 
@@ -111,10 +112,8 @@ impl GpuTier {
             policy: spec.policy,
             lookups_since_update: u32::MAX,
             direct_storage: spec.direct_storage,
-            transport: match spec.direct_storage {
-                DirectStorage::Off => "pinned copies, since it is off".into(),
-                _ => "none so far, since there is no SSD file".into(),
-            },
+            transport: (spec.direct_storage == DirectStorage::Off)
+                .then(|| "pinned copies, since it is off".into()),
             stats: CacheStats {
                 bytes: placed.bytes as u64,
                 capacity_rows: layout.capacity as u64,

@@ -76,8 +76,7 @@ impl Host {
             std::thread::sleep(super::flush::COMPACTION_PAUSE);
         }
         let mut created = ids.len();
-        let keys = Vec::from_iter(ids.iter().map(|&id| (Key::of(id), ())));
-        self.read_store(&keys, |_, _| created -= 1)?;
+        self.read_store(ids.iter().map(|&id| (Key::of(id), 0)).collect(), |_, _| created -= 1)?;
         Ok(created)
     }
 
@@ -92,6 +91,7 @@ impl Host {
     ) -> Result<()> {
         // First, since a count that is too low could say that every row is in memory.
         self.edit(|tiers| tiers.rows += created as u64);
+        self.sift(ids.iter().copied());
         ingest()?;
         if let Some(ssd) = self.ssd.get() {
             ssd.replace(ids.iter().enumerate().map(move |(at, &id)| (id, row(at))));

@@ -66,35 +66,35 @@ impl Host {
             fetch.ssd_version = ssd.read(&self.workers, &ids, |at, row| fetch.answer(unanswered[at], row));
             unanswered.retain(|&position| !fetch.found[position]);
         }
-        let mut keys =
+        let keys =
             Vec::from_iter(unanswered.iter().map(|&position| (Key::of(fetch.ids[position]), position)));
         fetch.unanswered = unanswered;
-        keys.sort_unstable();
-        self.read_store(&keys, |at, row| fetch.answer(keys[at].1, row))
+        self.read_store(keys, |position, row| fetch.answer(position, row))
     }
 
-    /// Gives `found` the place among the sorted keys, and the row, of each that has one.
-    pub(super) fn read_store<T: Sync>(
+    /// Gives `found` the number and the row of each key that has one.
+    pub(super) fn read_store(
         &self,
-        keys: &[(Key, T)],
+        mut keys: Vec<(Key, usize)>,
         mut found: impl FnMut(usize, &[f32]),
     ) -> Result<()> {
+        self.sieve.read().iter().for_each(|sieve| keys.retain(|entry| sieve.may_have(entry.0)));
+        keys.sort_unstable();
         if keys.is_empty() {
             return Ok(());
         }
         let _timing = self.store_latency.start();
         self.store_reads.fetch_add(keys.len() as u64, Relaxed);
         let reads = &self.workers.reads;
-        let part_len = keys.len().div_ceil(8 * reads.threads()).max(MIN_KEYS_PER_READ);
-        let parts =
-            reads.map((0..).step_by(part_len).zip(keys.chunks(part_len)), |(first, part)| -> Result<_> {
-                let (mut places, mut numbers) = (Vec::new(), Vec::<f32>::new());
-                self.store.read(part.iter().map(|entry| entry.0), |at, row| {
-                    places.push(first + at);
-                    numbers.extend(row.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)));
-                })?;
-                Ok((places, numbers))
-            });
+        let part_len = keys.len().div_ceil(4 * reads.threads()).max(MIN_KEYS_PER_READ);
+        let parts = reads.map(keys.chunks(part_len), |part| -> Result<_> {
+            let (mut places, mut numbers) = (Vec::new(), Vec::<f32>::new());
+            self.store.read(part.iter().map(|entry| entry.0), |at, row| {
+                places.push(part[at].1);
+                numbers.extend(row.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)));
+            })?;
+            Ok((places, numbers))
+        });
         for part in parts {
             let (places, numbers) = part?;
             places

@@ -1,11 +1,10 @@
 //! Moves rows to RocksDB: the flusher's loop, and the host's part of a cut.
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use embank_api::Result;
 
-use super::queue::Queue;
 use super::{Host, Tiers};
 use crate::Moment;
 
@@ -13,10 +12,16 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 pub(super) const COMPACTION_PAUSE: Duration = Duration::from_millis(20);
 /// Short holds of the lock let lookups through during a sweep.
 const SWEEP_ROWS: usize = 2048;
+/// While writes go on, a sweep rests this many times as long as it has kept them out.
+const REST_PER_WORK: u32 = 8;
+const WRITER_GONE_AFTER: Duration = Duration::from_millis(50);
 
 impl Host {
     /// Writes sealed runs in order, until [`Self::stop_flusher`].
     pub fn run_flusher(&self) {
+        if std::env::var("X_NICE").is_ok() {
+            crate::system::yield_to_requests();
+        }
         let mut flusher = self.flusher.lock();
         while !flusher.stopped {
             let oldest = self.tiers.read().queue.oldest_sealed().cloned();
@@ -29,6 +34,7 @@ impl Host {
                     return Ok(false);
                 }
                 (self.observer)(Moment::BeforeWriteBack);
+                self.sift(run.entries().map(|entry| entry.0));
                 self.store.ingest(&self.store.write_file(run.sorted())?)?;
                 self.ssd.get().inspect(|ssd| ssd.replace(run.entries()));
                 self.tiers.write().queue.retire();
@@ -64,7 +70,8 @@ impl Host {
 
     pub fn wait_to_sweep(&self) -> Result<()> {
         self.flusher.lock().check()?;
-        self.wait_until(Queue::has_room_for_marked)
+        // The queue's room is left to writers, which can't wait.
+        self.wait_until(|queue| queue.oldest_sealed().is_none())
     }
 
     /// Writes the marked rows, and makes `folder` a copy of the store as of the cut. It may be
@@ -73,7 +80,16 @@ impl Host {
         let (mut next, rows) = (Some(0), SWEEP_ROWS.min(self.chunk_rows));
         while let Some(bucket) = next {
             self.wait_to_sweep()?;
-            next = self.edit(|Tiers { memory, queue, .. }| memory.sweep(bucket, rows, queue));
+            let took;
+            (next, took) = self.edit(|Tiers { memory, queue, .. }| {
+                let start = Instant::now();
+                (memory.sweep(bucket, rows, queue), start.elapsed())
+            });
+            if self.last_write.lock().elapsed() < WRITER_GONE_AFTER {
+                std::thread::sleep(
+                    took * std::env::var("X_PACE").map_or(REST_PER_WORK, |x| x.parse().unwrap()),
+                );
+            }
         }
         self.edit(|tiers| tiers.queue.seal());
         self.wait_until(|queue| queue.oldest_sealed().is_none())?;

@@ -8,10 +8,12 @@ mod fetch;
 mod flush;
 mod queue;
 mod read;
+mod sieve;
 mod write;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use embank_api::plan::Plan;
 use embank_api::spec::Policy;
@@ -27,6 +29,7 @@ use crate::store::Store;
 use crate::timing::Timer;
 use crate::{Moment, ShardConfig, Workers};
 use queue::Queue;
+use sieve::Sieve;
 
 pub struct Host {
     pub shape: Shape,
@@ -40,12 +43,15 @@ pub struct Host {
     /// Set at the start, once a preserved file has been read.
     pub ssd: OnceLock<SsdTier>,
     pub store: Store,
+    /// While there is one, it has a quarter of the store's cache.
+    sieve: RwLock<Option<Sieve>>,
     hits: AtomicU64,
     misses: AtomicU64,
     store_reads: AtomicU64,
     memory_latency: Timer,
     store_latency: Timer,
     stalls: Timer,
+    last_write: Mutex<Instant>,
     /// Taken before `tiers`, never under it.
     flusher: Mutex<FlusherState>,
     queue_changed: Condvar,
@@ -82,7 +88,11 @@ impl Host {
         let spec = &config.table.spec;
         let shape = Shape::of(&spec.layout());
         let memory = MemoryTier::new(shape, plan.memory_rows as usize, spec.caches.memory.policy, rows)?;
+        let sieve_bytes = plan.store_cache_bytes / 4;
+        let sieve = (rows == 0).then(|| Sieve::new(sieve_bytes, spec.shards)).transpose()?;
+        sieve.iter().for_each(|_| store.lend_from_cache(sieve_bytes));
         Ok(Self {
+            sieve: RwLock::new(sieve),
             shape,
             chunk_rows: config.tuning.chunk_rows,
             workers: config.workers.clone(),
@@ -102,6 +112,7 @@ impl Host {
             memory_latency: Timer::default(),
             store_latency: Timer::default(),
             stalls: Timer::default(),
+            last_write: Mutex::new(Instant::now()),
             flusher: Mutex::default(),
             queue_changed: Condvar::new(),
         })
@@ -144,6 +155,12 @@ impl Host {
             errors: 0,
             latency: self.memory_latency.latency(),
         }
+    }
+
+    /// Comes before the store gets these ids.
+    fn sift(&self, ids: impl Iterator<Item = i64>) {
+        let spent = self.sieve.write().take_if(|sieve| !sieve.add(ids));
+        spent.inspect(|_| self.store.lend_from_cache(0));
     }
 
     fn count(&self, ids: usize, misses: usize) {
@@ -192,6 +209,7 @@ impl Host {
 
     /// Back-pressure on a write that has begun. It must finish, so trouble lets it through.
     pub fn wait_for_room(&self) {
+        *self.last_write.lock() = Instant::now();
         if self.has_room() {
             return;
         }
