@@ -125,7 +125,7 @@ def test_a_file_larger_than_the_memory_used_comes_back(serve):
     rows, width, node = 200_000, 1024, serve(dimension=1024, caches={"memory": {"size": "16Mi"}})
     matrix = np.lib.format.open_memmap("in.npy", "w+", "float32", (rows, width))
     matrix[:, ::255] = np.arange(rows)[:, None]
-    assert peak_mebibytes(node, "import", "t", "in.npy") < 0.8 * matrix.nbytes / 2**20
+    assert peak_mebibytes(node, "import", "t", "in.npy") < 0.7 * matrix.nbytes / 2**20
     assert peak_mebibytes(node, "export", "t", "out.npy") < 0.5 * matrix.nbytes / 2**20
     assert np.array_equal(np.load("out.npy", mmap_mode="r"), matrix)
 

@@ -90,7 +90,7 @@ impl Files {
                 if rows.is_empty() {
                     break;
                 }
-                visit(path, rows.start, &ids)?;
+                visit(self.selection.ids_file.as_ref().unwrap_or(path), rows.start, &ids)?;
             }
         }
         Ok(())
