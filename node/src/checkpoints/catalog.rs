@@ -192,7 +192,7 @@ mod tests {
     fn retention_keeps_the_newest_and_the_named_and_bounds_the_rest() {
         for seed in 0..500 {
             let chance = &mut StdRng::seed_from_u64(seed);
-            let has_bucket = chance.random();
+            let has_bucket: bool = chance.random();
             let (keep, keep_local) =
                 (chance.random_range(1..5), chance.random_range(u32::from(!has_bucket)..4));
             let policy = spec::Checkpoints { keep, keep_local, ..Default::default() };
