@@ -129,7 +129,7 @@ impl Needs {
         }
         let advice = String::from_iter(self.advice.iter().map(|advice| format!("\nNote: {advice}.")));
         format!(
-            "{}: each of {} shards has {} rows, and needs\n\n{}\n\nVery large requests take up to {} MiB more RAM.{advice}",
+            "{}: each of {} shards has {} rows, and needs\n\n{}\n\nVery large requests take up to {} MiB more RAM, and idempotency keys 60 MiB for each 1,000 writes a second.{advice}",
             self.table,
             self.shards,
             self.rows_per_shard,

@@ -1,4 +1,4 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use embank_api::manifest::TableDefinition;
@@ -44,10 +44,22 @@ impl ShardConfig {
         }
     }
 
-    /// The SSD tier's file. A shard without that tier has one too while it is stopped, for its hot rows.
+    /// The SSD tier's file.
     pub fn cache_file(&self) -> PathBuf {
-        let ssd = self.table.spec.caches.ssd.as_ref();
-        let folder = ssd.and_then(|ssd| ssd.directory.as_ref()).map_or(self.data_dir.clone(), PathBuf::from);
+        let directory = self.table.spec.caches.ssd.as_ref().and_then(|ssd| ssd.directory.as_ref());
+        self.cache_file_in(directory.map_or(&self.data_dir, |directory| directory.as_ref()))
+    }
+
+    /// Where a clean stop leaves the hot rows. That is the SSD tier's file, unless there is none or
+    /// its volume goes with the pod.
+    pub(crate) fn hot_file(&self) -> PathBuf {
+        match &self.table.spec.caches.ssd {
+            Some(ssd) if ssd.storage_class_name.is_none() => self.cache_file(),
+            _ => self.cache_file_in(&self.data_dir),
+        }
+    }
+
+    fn cache_file_in(&self, folder: &Path) -> PathBuf {
         folder.join(&self.table.identity.name).join(format!("shard-{}.cache", self.shard))
     }
 }

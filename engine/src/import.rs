@@ -11,6 +11,7 @@ use embank_api::spec::Dtype;
 use embank_api::wire::Message;
 use embank_api::{Code, Result};
 
+use crate::Folder;
 use crate::checksum::fingerprint;
 use crate::durable::{self, at};
 use crate::maths::pack;
@@ -34,16 +35,17 @@ impl Bulk<'_> {
         Message { ids: Some(self.ids.clone().into()), step: Some(self.name), ..Message::default() }
     }
 
-    /// Links the file beside the journal's newest, with which a trim will drop it.
-    pub fn attach(&self, journal: &Path) -> Result<()> {
+    /// Links the file beside the journal's newest, with which a trim will drop it, and runs `log`.
+    pub fn attach(&self, journal: &Path, log: impl FnOnce() -> Result<()>) -> Result<()> {
         let number = |(name, _): (String, PathBuf)| name.strip_suffix(".log")?.parse::<u64>().ok();
         let newest = durable::list(journal)?.into_iter().filter_map(number).max().unwrap_or_default();
         let path = journal.join(format!("{newest}{}", suffix(self.name)));
         // The same request may have come before.
-        if !path.exists() {
-            at(&path, std::fs::hard_link(self.file.path(), &path))?;
+        if path.exists() {
+            return durable::sync(journal).and_then(|()| log());
         }
-        durable::sync(journal)
+        at(&path, std::fs::hard_link(self.file.path(), &path))?;
+        durable::sync(journal).and_then(|()| log()).inspect_err(|_| _ = std::fs::remove_file(&path))
     }
 }
 
@@ -115,11 +117,11 @@ impl Stack {
         self.host.settle(&bulk.ids)
     }
 
-    pub fn apply_bulk(&self, bulk: &Bulk, created: usize) -> Result<()> {
+    pub fn apply_bulk(&self, bulk: &Bulk, created: usize, folder: &Folder) -> Result<()> {
         let (host, width) = (&self.host, self.host.shape.width());
         let row =
             |at: usize| bulk.places.get(at).map(|&place| &bulk.numbers[place as usize * width..][..width]);
-        host.replace(&bulk.ids, row, created, || host.store.ingest(&bulk.file))?;
+        host.replace(&bulk.ids, row, created, || folder.with_reserve(|| host.store.ingest(&bulk.file)))?;
         self.imported_bytes.fetch_add((bulk.ids.len() * host.shape.bytes()) as u64, Relaxed);
         self.release_from_gpu(&bulk.ids)
     }

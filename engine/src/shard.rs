@@ -132,11 +132,11 @@ impl Shard {
             }
             let entry = tensors::decode(body)?;
             if let Some(bulk) = stack.logged_bulk(&folder.journal(), &entry)? {
-                return stack.apply_bulk(&bulk, stack.make_way(&bulk)?);
+                return stack.apply_bulk(&bulk, stack.make_way(&bulk)?, &folder);
             }
             let write = entry.into_write(header.kind(), shape.dimension)?;
             let step = Step { kind: spec.optimizer.kind, settings: header.settings };
-            stack.apply(&stack.prepare(&write, step, false)?)
+            stack.apply(&stack.prepare(&write, step, false)?, &folder)
         })?;
         stack.check_fits()?;
         // A replay can be long, and the keys must still last for the clients that waited it out.
@@ -246,15 +246,17 @@ impl Shard {
         if keyed.map(is_repeat).transpose()? != Some(true) {
             core.stack.admit(&mut prepared)?;
             if let Some((header, body)) = entry.filter(|_| logged) {
+                let log = || core.journal.append(header, &body);
                 if let Prepared::Bulk(bulk, _) = &prepared {
-                    bulk.attach(&core.folder.journal())?;
-                }
-                core.journal.append(header, &body)?;
+                    bulk.attach(&core.folder.journal(), log)
+                } else {
+                    log()
+                }?;
             }
             if let Some((key, fingerprint)) = keyed {
                 writer.retry_keys.insert(key, fingerprint, Instant::now());
             }
-            core.or_fault(|| core.stack.apply(&prepared))?;
+            core.or_fault(|| core.stack.apply(&prepared, &core.folder))?;
         }
         // A repeat waits too, since the first attempt may not be durable yet.
         let end = core.journal.end();

@@ -12,13 +12,13 @@ use embank_api::split::Distinct;
 use embank_api::status::CacheStats;
 use embank_api::{Code, Result, ensure};
 
-use crate::ShardConfig;
 use crate::changes::{Descend, Overwrite};
 use crate::gpu::GpuTier;
 use crate::host::Host;
 use crate::import::Bulk;
 use crate::maths::{Gradients, Step, with_simd};
 use crate::store::Store;
+use crate::{Folder, ShardConfig};
 
 pub struct Stack {
     pub gpu: Option<GpuTier>,
@@ -172,14 +172,14 @@ impl Stack {
     }
 
     /// One thread at a time. After a failure the write may be partly applied.
-    pub fn apply(&self, write: &Prepared) -> Result<()> {
+    pub fn apply(&self, write: &Prepared, folder: &Folder) -> Result<()> {
         let host = &self.host;
         match (write, &self.gpu) {
             (Prepared::Put(ids, put), gpu) => {
                 self.on_host(ids, |range| host.change(ids, range, put))?;
                 gpu.iter().filter(|gpu| gpu.is_full_policy).try_for_each(|gpu| gpu.prefetch(host, ids))
             }
-            (Prepared::Bulk(bulk, created), _) => self.apply_bulk(bulk, *created),
+            (Prepared::Bulk(bulk, created), _) => self.apply_bulk(bulk, *created, folder),
             (Prepared::Delete(ids), _) => self.on_host(ids, |range| host.delete(&ids[range])),
             (Prepared::Update(update), Some(gpu)) => self.update_in_pieces(gpu, update),
             (Prepared::Update(update), None) => {

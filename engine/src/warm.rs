@@ -3,12 +3,12 @@
 //! by a scan of the store instead, which works after a crash too.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use embank_api::key::{Key, shard_range};
 use embank_api::plan::{Plan, SsdLayout};
-use embank_api::spec::Policy;
+use embank_api::spec::{DirectStorage, Policy};
 use embank_api::{Code, Result};
 
 use crate::durable::{self, at};
@@ -26,7 +26,7 @@ const MAX_SCAN_THREADS: usize = 8;
 impl Stack {
     /// Opens the SSD tier and fills the tiers above it. Nothing else runs yet.
     pub fn warm_up(&mut self, config: &ShardConfig, plan: &Plan) -> Result<()> {
-        let (caches, path) = (&config.table.spec.caches, config.cache_file());
+        let (caches, path) = (&config.table.spec.caches, config.hot_file());
         let preserved = Preserved::open(&path, self.host.store.contents().as_deref());
         let mut preload = match &preserved {
             Ok(preserved) => format!("{} hot rows from the preserved file", self.preload(preserved)?),
@@ -37,10 +37,22 @@ impl Stack {
         }
         self.paths.insert("preload".into(), preload);
 
-        if let Some((spec, layout)) = caches.ssd.as_ref().zip(plan.ssd) {
-            let way = match SsdTier::open(spec, layout, &path, preserved.ok(), &config.tuning) {
+        let ssd_path = caches.ssd.as_ref().map(|_| config.cache_file());
+        let preserved = preserved.ok().filter(|_| ssd_path.as_ref() == Some(&path));
+        if ssd_path.as_ref() != Some(&path) {
+            let _ = durable::remove(&path);
+        }
+        if let (Some(spec), Some(layout), Some(path)) = (&caches.ssd, plan.ssd, ssd_path) {
+            // The table comes first for the room on its own volume.
+            let device =
+                |path: &Path| path.ancestors().find_map(|path| path.metadata().ok()).map(|found| found.dev());
+            let is_beside_table = device(&path) == device(&config.data_dir);
+            let spare = if is_beside_table { plan.cached_bytes() + 2 * plan.journal_bytes } else { 0 };
+            let is_required = self.gpu.is_some()
+                && caches.gpu.iter().any(|gpu| gpu.direct_storage == DirectStorage::Required);
+            let way = match SsdTier::open(spec, layout, &path, spare, preserved, &config.tuning) {
                 Ok(ssd) => self.host.ssd.get_or_init(|| ssd).path().into(),
-                Err(error) if error.code == Code::InvalidConfig => {
+                Err(error) if error.code == Code::InvalidConfig || is_required => {
                     return Err(error.within("spec.caches.ssd"));
                 }
                 Err(error) => {
@@ -49,8 +61,6 @@ impl Stack {
                 }
             };
             self.paths.insert("ssd".into(), way);
-        } else {
-            let _ = durable::remove(&path);
         }
         match self.gpu.as_ref().zip(self.host.ssd.get()) {
             Some((gpu, ssd)) => gpu.choose_transport(&self.host, &ssd.file),
@@ -129,18 +139,21 @@ impl Stack {
 
     /// Leaves the cache file ready for the next start. The store has every row by now.
     pub fn preserve(&self, config: &ShardConfig) -> Result<()> {
-        let (host, path) = (&self.host, config.cache_file());
+        let (host, path) = (&self.host, config.hot_file());
+        let is_ssd_file = config.table.spec.caches.ssd.is_some() && path == config.cache_file();
         let Some(contents) = host.store.contents() else { return Ok(()) };
         let gpu = self.gpu.as_ref().filter(|gpu| !gpu.is_full_policy);
         let in_memory = if host.holds_every_row() { 0 } else { host.stats().rows };
         let wanted = gpu.map_or(0, |gpu| gpu.used_slots()) + in_memory;
         let created;
         let (file, layout, ring) = match host.ssd.get() {
-            Some(ssd) if ssd.is_writable => (&ssd.file, ssd.layout, Some(at(&path, ssd.preserve())?)),
-            _ if wanted == 0 || config.table.spec.caches.ssd.is_some() => return Ok(()),
+            Some(ssd) if ssd.is_writable && is_ssd_file => {
+                (&ssd.file, ssd.layout, Some(at(&path, ssd.preserve())?))
+            }
+            _ if wanted == 0 || is_ssd_file => return Ok(()),
             _ => {
                 let layout = SsdLayout::of_hot_rows(host.shape.bytes() as u64, wanted);
-                created = file::create(&path, layout.file_bytes())?;
+                created = file::create(&path, layout.file_bytes(), 0)?;
                 (&created, layout, None)
             }
         };
@@ -153,7 +166,7 @@ impl Stack {
             )?;
         }
         if in_memory > 0 {
-            self.preserve_memory(&path, file, &layout, &mut hot, wanted > layout.hot_rows)?;
+            self.preserve_memory(&path, file, &layout, &mut hot)?;
         }
         at(&path, Header::new(contents, layout, ring, hot).write(file))?;
         system::drop_cached_pages(file);
@@ -161,16 +174,9 @@ impl Stack {
         at(&path, file.lock_shared())
     }
 
-    fn preserve_memory(
-        &self,
-        path: &Path,
-        file: &File,
-        layout: &SsdLayout,
-        hot: &mut HotRows,
-        is_tight: bool,
-    ) -> Result<()> {
+    fn preserve_memory(&self, path: &Path, file: &File, layout: &SsdLayout, hot: &mut HotRows) -> Result<()> {
         let (len, mut records) = (layout.record_bytes as usize / size_of::<f32>(), Vec::new());
-        self.host.each_cached(is_tight, |ids, rows| {
+        self.host.each_cached(|ids, rows| {
             let first = hot.gpu + hot.memory;
             let count = (ids.len() as u64).min(layout.hot_rows - first);
             records.resize(count as usize * len, 0.0);

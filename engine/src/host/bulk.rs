@@ -21,15 +21,11 @@ impl Host {
         });
     }
 
-    /// Gives `keep` the memory tier's rows in stretches, as ids and whole rows, until it answers
-    /// false. With `hottest_first` that takes several passes.
-    pub fn each_cached(
-        &self,
-        hottest_first: bool,
-        mut keep: impl FnMut(&[i64], &[f32]) -> Result<bool>,
-    ) -> Result<()> {
+    /// Gives `keep` the memory tier's rows, hottest first, in stretches of ids and whole rows, until
+    /// it answers false.
+    pub fn each_cached(&self, mut keep: impl FnMut(&[i64], &[f32]) -> Result<bool>) -> Result<()> {
         let (mut ids, mut rows) = (Vec::new(), Vec::new());
-        for heats in if hottest_first { vec![3..=3, 1..=2, 0..=0] } else { vec![0..=3] } {
+        for heats in [3..=3, 1..=2, 0..=0] {
             let steps = self.tiers.read().memory.parts(self.chunk_rows.div_ceil(8));
             for buckets in steps {
                 self.tiers.read().memory.copy_out(buckets, &heats, &mut ids, &mut rows);
@@ -56,10 +52,12 @@ impl Host {
 
     /// Waits until no cut runs, or fails if that one can't end.
     pub fn wait_for_cut(&self) -> Result<()> {
-        self.queue_changed.wait_while(&mut self.flusher.lock(), |flusher| {
-            self.tiers.read().queue.is_in_cut() && flusher.check().is_ok() && flusher.cut_trouble.is_none()
-        });
-        self.check_writable()
+        let mut flusher = self.flusher.lock();
+        while self.tiers.read().queue.is_in_cut() {
+            flusher.cut_trouble.clone().map_or_else(|| flusher.check(), Err)?;
+            self.queue_changed.wait(&mut flusher);
+        }
+        Ok(())
     }
 
     /// Brings the store up to date for these ids, which are in its order, and counts those that it
@@ -76,7 +74,9 @@ impl Host {
             std::thread::sleep(super::flush::COMPACTION_PAUSE);
         }
         let mut created = ids.len();
-        self.read_store(ids.iter().map(|&id| (Key::of(id), 0)).collect(), |_, _| created -= 1)?;
+        for ids in ids.chunks(self.chunk_rows) {
+            self.read_store(ids.iter().map(|&id| (Key::of(id), 0)).collect(), |_, _| created -= 1)?;
+        }
         Ok(created)
     }
 

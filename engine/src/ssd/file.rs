@@ -95,15 +95,18 @@ impl Preserved {
         let file = OpenOptions::new().read(true).write(true).open(path).ok()?;
         file.try_lock().ok()?;
         Header::read(&file).ok().filter(|header| *header == self.header)?;
-        let blanked = file.write_all_at(&[0; BLOCK_BYTES as usize], 0).and_then(|()| file.sync_data());
-        blanked.and_then(|()| system::allocate(&file, self.header.layout.file_bytes())).ok()?;
+        blank_header(&file).and_then(|()| system::allocate(&file, self.header.layout.file_bytes())).ok()?;
         Some(Self { file, header: self.header })
     }
 }
 
+fn blank_header(file: &File) -> io::Result<()> {
+    file.write_all_at(&[0; BLOCK_BYTES as usize], 0).and_then(|()| file.sync_data())
+}
+
 /// Makes a new file in the place of any other, whose readers keep theirs. It takes all of its space
-/// now, and so can't fill the disk later.
-pub fn create(path: &Path, bytes: u64) -> Result<File> {
+/// now, and so can't fill the disk later. It leaves `spare` bytes free.
+pub fn create(path: &Path, bytes: u64, spare: u64) -> Result<File> {
     let folder = path.parent().expect("the file is in a table's folder");
     durable::create_folder(folder)?;
     durable::remove(path)?;
@@ -116,14 +119,18 @@ pub fn create(path: &Path, bytes: u64) -> Result<File> {
             InvalidConfig,
             "the file needs {wanted} bytes, but the volume of {place} has {size} in all"
         );
+        let (needed, besides) =
+            (bytes + spare, if spare > 0 { format!(" and the table {spare} more") } else { String::new() });
         ensure!(
-            bytes <= free,
+            needed <= free,
             Unavailable,
-            "the file needs {wanted} bytes, but the volume of {place} has {free} free"
+            "the file needs {wanted} bytes{besides}, but the volume of {place} has {free} free"
         );
     }
     let file = at(path, OpenOptions::new().read(true).write(true).create_new(true).open(path))?;
     let ready = file.try_lock().map_err(io::Error::from).and_then(|()| system::allocate(&file, bytes));
+    // Only a block that was written shows the alignment that direct reads need.
+    let ready = ready.and_then(|()| blank_header(&file));
     at(path, ready).inspect_err(|_| drop(durable::remove(path)))?;
     Ok(file)
 }

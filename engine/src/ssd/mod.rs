@@ -58,6 +58,7 @@ impl SsdTier {
         spec: &SsdCache,
         layout: SsdLayout,
         path: &Path,
+        spare_bytes: u64,
         preserved: Option<Preserved>,
         tuning: &Tuning,
     ) -> Result<Self> {
@@ -74,7 +75,7 @@ impl SsdTier {
         };
         let (file, layout, mark) = match preserved {
             Some(Preserved { file, header }) => (file, header.layout, header.ring),
-            None => (file::create(path, layout.file_bytes())?, layout, None),
+            None => (file::create(path, layout.file_bytes(), spare_bytes)?, layout, None),
         };
         let disk = at(path, Disk::new(&file, layout, is_writable, tuning))?;
         let mut kept = None;
@@ -181,9 +182,10 @@ impl SsdTier {
                     ring.index.forget(id);
                     continue;
                 };
-                while is_patient && !ring.has_room() && !ring.frozen {
+                if is_patient && !ring.has_room() {
                     self.changed.notify_all();
-                    is_patient = !self.changed.wait_for(&mut ring, PATIENCE).timed_out();
+                    let is_stuck = |ring: &mut Ring| !ring.has_room() && !ring.frozen;
+                    is_patient = !self.changed.wait_while_for(&mut ring, is_stuck, PATIENCE).timed_out();
                 }
                 ring.offer(id, row);
             }

@@ -156,12 +156,25 @@ fn a_file_is_not_believed_after_a_crash_or_by_another_table() {
 fn hot_rows_outlive_a_change_of_the_caches() {
     let (mut fixture, ids) = preserved(2000);
     let table = fixture.open();
-    warm(&table, "memory", &ids[..50]);
+    (0..6).for_each(|_| warm(&table, "memory", &ids[..50]));
     table.close();
-    fixture.config.table.spec.caches.memory.rows = Some(200);
+    fixture.config.table.spec.caches.memory.rows = Some(60);
     fixture.config.table.spec.caches.ssd = None;
     assert!(misses_of(&fixture.open(), "memory", &ids[..50]) <= 1);
     assert!(!fixture.config.cache_file().exists());
+}
+
+#[test]
+fn hot_rows_outlive_a_volume_that_goes_with_the_pod() {
+    let volume = tempfile::tempdir().unwrap();
+    let ssd = json!({"rows": 100, "directory": volume.path(), "storageClassName": "local"});
+    let fixture =
+        Fixture::full_size(json!({"dimension": 3, "caches": {"memory": {"rows": 100}, "ssd": ssd}}));
+    let (table, hot) = (cold(&fixture, &Vec::from_iter(0..500)), Vec::from_iter(0..50));
+    warm(&table, "memory", &hot);
+    table.close();
+    fs::remove_file(fixture.config.cache_file()).unwrap();
+    assert!(misses_of(&fixture.open(), "memory", &hot) <= 1);
 }
 
 #[test]

@@ -19,6 +19,8 @@ use super::{App, Reply, Target};
 
 /// JSON beyond this takes long enough to hold up the other requests of a thread.
 const LARGE_JSON_BYTES: usize = 64 << 10;
+/// For sorting a row, and for its id in the journal.
+const IMPORT_ROW_EXTRA_BYTES: usize = 40;
 const PIECE_BYTES: usize = 512 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -194,6 +196,15 @@ impl AsRef<[u8]> for Floats {
     }
 }
 
+/// An import is made into stored rows all at once, optimiser state included.
+fn count_imported(app: &App, target: &Target, rows: usize) -> Result<Counted<()>> {
+    let row_bytes = target.table.spec().layout().row_bytes();
+    let is_stored_as_sent = row_bytes == target.table.dimension() * size_of::<f32>();
+    let bytes = rows * (IMPORT_ROW_EXTRA_BYTES + if is_stored_as_sent { 0 } else { row_bytes });
+    ensure!(bytes <= MAX_BODY_BYTES, TooLarge, "stored, the import would be {bytes} bytes, over 256 MiB");
+    app.budget.count(bytes, || ())
+}
+
 pub(super) async fn write(
     kind: WriteKind,
     State(app): State<Arc<App>>,
@@ -214,6 +225,8 @@ pub(super) async fn write(
         Write::Put { ids, .. } => count_parts(&app, places.len(), ids, None, dimension)?,
         Write::Delete { ids } => count_parts(&app, places.len(), ids, None, 0)?,
     };
+    let _stored =
+        count_imported(&app, &target, if kind == WriteKind::Import { write.ids().len() } else { 0 })?;
     route::write(places, dimension, &write, target.guards()).await?;
     Ok(payload.acknowledge(&target))
 }
