@@ -1552,7 +1552,7 @@ spec:
               created:
                 default: false
                 description: |-
-                  Whether the table has ever been ready. From then on, a shard with an empty volume has lost its
+                  Whether all shards have ever served. From then on, a shard with an empty volume has lost its
                   data, and never starts empty.
                 type: boolean
               deletionStartedAt:

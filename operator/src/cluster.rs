@@ -4,7 +4,7 @@ use std::any::{Any, TypeId};
 use std::collections::HashMap;
 use std::fmt::Debug;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use embank_api::{Code, Context, Result};
 use futures::StreamExt;
@@ -58,11 +58,13 @@ pub struct Cluster {
     /// By uid, a digest of what was last applied and what became of it. While neither changes, another
     /// apply would do nothing. Comparing the two instead would trip over the server's defaults.
     applied: Arc<Mutex<HashMap<Option<String>, blake3::Hash>>>,
+    /// By table uid, the first shard that has no pod, and since when. No object records that.
+    absences: Arc<Mutex<HashMap<String, (usize, Instant)>>>,
 }
 
 impl Cluster {
     pub fn new(client: Client, settings: Settings) -> Self {
-        Self { client, settings, stores: HashMap::new(), applied: Arc::default() }
+        Self { client, settings, stores: HashMap::new(), applied: Arc::default(), absences: Arc::default() }
     }
 
     /// Keeps a cache of these objects from now on, and returns once it is full.
@@ -76,6 +78,7 @@ impl Cluster {
             None => Api::all(self.client.clone()),
         };
         let ((store, writer), applied, kind) = (reflector::store(), self.applied.clone(), K::kind(&()));
+        let absences = self.absences.clone();
         let events = watcher(api, config.page_size(100)).default_backoff();
         let mut events =
             events.modify(|object| object.meta_mut().managed_fields = None).reflect(writer).boxed();
@@ -90,6 +93,7 @@ impl Cluster {
                     Ok(watcher::Event::Apply(object)) => changed(&object),
                     Ok(watcher::Event::Delete(object)) => {
                         applied.lock().remove(&object.uid());
+                        absences.lock().remove(&object.uid().unwrap_or_default());
                         changed(&object);
                     }
                     Err(error) => tracing::warn!("watching kind {}: {error}", K::kind(&())),
@@ -106,6 +110,15 @@ impl Cluster {
     pub fn store<K: Object>(&self) -> &Store<K> {
         let store = self.stores.get(&TypeId::of::<K>()).and_then(|store| store.downcast_ref());
         store.expect("every kind is watched before the first reconcile")
+    }
+
+    /// How long that shard has been the table's first without a pod.
+    pub fn absent_for(&self, table_uid: &str, shard: Option<usize>) -> Duration {
+        let mut absences = self.absences.lock();
+        let known = absences.remove(table_uid).filter(|(known, _)| Some(*known) == shard);
+        let since = known.map_or_else(Instant::now, |(_, since)| since);
+        absences.extend(shard.map(|shard| (table_uid.into(), (shard, since))));
+        since.elapsed()
     }
 
     pub fn api<K: Object>(&self, namespace: &str) -> Api<K> {

@@ -65,13 +65,9 @@ impl From<embank_api::Error> for Halt {
 impl From<kube::Error> for Halt {
     fn from(error: kube::Error) -> Self {
         let kube::Error::Api(refusal) = &error else { return Self::Retry(error) };
-        match refusal.code {
-            400 | 403 | 413 | 422 => Reason::ApiRefused.because(&refusal.message).into(),
-            // An apply that doesn't fit the schema, such as one that repeats a key, gets 500.
-            500 if refusal.message.contains("typed patch") => {
-                Reason::ApiRefused.because(&refusal.message).into()
-            }
-            _ => Self::Retry(error),
-        }
+        // An apply that doesn't fit the schema gets 500, as does one whose webhook is down.
+        let lasts = matches!(refusal.code, 400 | 403 | 404 | 413 | 422)
+            || ["typed patch", "failed calling webhook"].iter().any(|words| refusal.message.contains(words));
+        if lasts { Reason::ApiRefused.because(&refusal.message).into() } else { Self::Retry(error) }
     }
 }

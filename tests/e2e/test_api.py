@@ -61,6 +61,7 @@ def stuck():
         "keyless": {"checkpoints": {"objectStore": bucket.object_store(secret="late-keys")}},
         "sourceless": {"restoreFrom": {"objectStore": bucket.object_store(), "table": "misspelt"}},
         "taken": {},
+        "podless": {"pod": {"serviceAccountName": "absent"}},
         "mislabelled": {"pod": {"metadata": {"labels": {"not a": "label"}}}},
         "cardless": {"caches": {"gpu": {"rows": 100}, "memory": {"rows": 100}}},
     }
@@ -95,6 +96,7 @@ def test_a_fixed_field_cannot_change(stuck, field, edit):
         ("misplaced", "Unschedulable", "selector"),
         ("sourceless", "RestoreFailed", "misspelt"),
         ("cardless", "ShardFailed", "spec.caches.gpu"),
+        ("podless", "CannotStart", "events of StatefulSet podless"),
         ("unbound", "VolumeUnbound", "storage class absent"),
     ],
 )

@@ -4,7 +4,7 @@ import time
 
 import bucket
 import pytest
-from cluster import CommandFailed, Table, apply, eventually, exists, get, kubectl, patch
+from cluster import CommandFailed, Table, apply, eventually, exists, get, kill, kubectl, patch
 
 IDS, ROWS = list(range(20)), [[id, 0, 0, 1] for id in range(20)]
 
@@ -78,8 +78,9 @@ def test_only_one_shard_can_be_evicted_at_a_time(table):
 
 
 def test_drift_is_repaired_and_takes_no_volume_with_it(table):
+    eventually("the marker", lambda: "created" in get("configmap", "changing-manifest")["data"])
     manifest, claims = get("configmap", "changing-manifest")["data"], table.owned("pvc")
-    patch("configmap", "changing-manifest", data={"table.yaml": "edited"})
+    patch("configmap", "changing-manifest", data=dict.fromkeys(manifest, "edited"))
     patch("service", "changing", spec={"selector": {"app": "other"}})
     kubectl("label", "networkpolicy", "changing", "embank.dev/uid-")
     kubectl("delete", "pdb/changing", "service/changing-shards")
@@ -99,12 +100,24 @@ def test_drift_is_repaired_and_takes_no_volume_with_it(table):
     assert {c["metadata"]["uid"] for c in claims} <= {c["metadata"]["uid"] for c in table.owned("pvc")}
 
 
-def test_a_bad_image_heals_unaided_once_it_is_taken_back(table):
-    healthy = get("pod", "changing-0")["metadata"]["uid"]
-    table.patch(pod={"image": "localhost:1/absent:0"})
+def test_a_bad_edit_stops_at_one_pod_and_heals_unaided_once_it_is_taken_back(table):
+    def first():
+        return get("pod", "changing-0")
+
+    healthy = first()["metadata"]["uid"]
+    table.patch(pod={"image": "localhost:1/absent:0"}, caches={"gpu": {"rows": 100}})
     assert "absent:0" in table.wait_for_fault("CannotStart")
-    assert get("pod", "changing-0")["metadata"]["uid"] == healthy
-    assert_whole(table.patch(pod={"image": None}))
+
+    # With the new manifest this pod would fail too, for want of a GPU.
+    files = ("exec", "changing-0", "--", "ls", "/etc/embank")
+    eventually("the new manifest to reach it", lambda: kubectl(*files).count(".yaml") == 2)
+    kill(first())
+    eventually(
+        "its restart",
+        lambda: [c for c in first()["status"]["containerStatuses"] if c["restartCount"] and c["ready"]],
+    )
+    assert first()["metadata"]["uid"] == healthy
+    assert_whole(table.patch(pod={"image": None}, caches={"gpu": None}))
 
 
 def test_volumes_grow_or_are_clearly_refused(table):
@@ -115,16 +128,29 @@ def test_volumes_grow_or_are_clearly_refused(table):
 
     patch("storageclass", "standard", allowVolumeExpansion=True)
     table.patch(storage={"size": "20Gi"}).wait_for("Progressing", "True", "VolumeGrowing")
-    for claim in table.owned("pvc")[:2]:
-        assert claim["spec"]["resources"]["requests"] == {"storage": "20Gi"}
-        # This cluster has no driver that would do it.
-        patch(
-            "pvc", claim["metadata"]["name"], "--subresource=status", status={"capacity": {"storage": "20Gi"}}
-        )
+    claims = table.wait_until_ready().owned("pvc")[:2]
+    (template,) = get("statefulset", "changing")["spec"]["volumeClaimTemplates"]
+    assert [claim["spec"]["resources"]["requests"] for claim in (*claims, template)] == [
+        {"storage": "20Gi"}
+    ] * 3
+
+    def play_the_driver(**status):
+        """This cluster has none that grows volumes."""
+        for claim in claims:
+            patch("pvc", claim["metadata"]["name"], "--subresource=status", status=status)
+
+    play_the_driver(conditions=[{"type": "ControllerResizeError", "status": "True", "message": "over quota"}])
+    assert "over quota" in table.wait_for_fault("VolumeCannotGrow")
+    play_the_driver(conditions=None, capacity={"storage": "20Gi"})
+    table.wait_for("Degraded", "False", "Healthy")
     table.wait_for("Progressing", "False", "Idle")
     with pytest.raises(CommandFailed, match="can't shrink"):
         table.patch(storage={"size": "15Gi"})
     assert table.runs() == runs
+
+    # The scaling by hand, above, made a third.
+    table.delete()
+    eventually("every claim to go", lambda: not table.owned("pvc"))
 
 
 def test_a_checkpoint_resource_reports_its_result():

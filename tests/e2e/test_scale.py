@@ -1,10 +1,11 @@
-"""An idle operator with many tables. Their pods stay pending, since one machine can't run them."""
+"""An idle operator with many tables. One serves, and the others' pods stay pending for want of machines."""
 
 import json
 import re
 import time
 
-from cluster import OPERATOR_NAMESPACE, apply, eventually, get, kubectl, leader, process_of
+import bucket
+from cluster import OPERATOR_NAMESPACE, Table, apply, eventually, get, kubectl, leader, process_of
 
 COUNT = 200
 # Two rounds of the operator's polling.
@@ -47,11 +48,14 @@ def test_an_idle_operator_writes_nothing_and_stays_small():
     eventually("earlier tables to go", lambda: not get("etable")["items"])
     writes = count_requests("writes", ["create", "update", "patch", "delete", "deletecollection"])
     reads = count_requests("reads", ["get", "list"])
+    serving = Table("serving").apply(checkpoints={"objectStore": bucket.object_store()}).wait_until_ready()
+    serving.request("/checkpoints?wait=true", {"step": 1})
     spec = {"dimension": 64, "storage": {"storageClassName": "absent"}}
     head = {"apiVersion": "embank.dev/v1alpha1", "kind": "EmbeddingTable"}
     tables = [{**head, "metadata": {"name": f"many-{index}"}, "spec": spec} for index in range(COUNT)]
     kubectl("apply", "--filename=-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": tables}))
     eventually("every table to settle", lambda: kubectl("get", "etable").count("VolumeUnbound") == COUNT, 400)
+    serving.wait_for("Checkpointed", "True", "CheckpointComplete")
     # The last events follow their statuses.
     time.sleep(3)
 

@@ -37,7 +37,7 @@ pub struct TableStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
-    /// Whether the table has ever been ready. From then on, a shard with an empty volume has lost its
+    /// Whether all shards have ever served. From then on, a shard with an empty volume has lost its
     /// data, and never starts empty.
     #[serde(default)]
     pub created: bool,

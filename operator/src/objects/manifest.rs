@@ -1,20 +1,25 @@
 use embank_api::Result;
 use embank_api::manifest::{API_VERSION, KIND, to_yaml};
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::core::v1::{ConfigMap, PodSpec};
 use serde_json::json;
 
-use super::volumes::ssd_directory;
+use super::short_hash;
+use super::volumes::{MANIFEST_DIR, ssd_directory};
 use crate::table::Table;
-
-pub const FILE_NAME: &str = "table.yaml";
 
 /// Left out of the manifest, so that editing them restarts no node without need.
 const KUBERNETES_ONLY: [&str; 5] = ["access", "deletionPolicy", "finalCheckpoint", "pod", "storage"];
 /// A record outside the volumes that they had data.
 pub const CREATED_MARKER: &str = "created";
 
-/// Holds the manifest that the nodes serve.
-pub fn config_map(table: &Table) -> Result<ConfigMap> {
+/// What the nodes serve. Each version has a file of its own, so that a pod which a roll hasn't
+/// reached restarts with the one that it was made for.
+pub struct Manifest {
+    pub file_name: String,
+    text: String,
+}
+
+pub fn manifest(table: &Table) -> Result<Manifest> {
     let mut spec = table.spec.clone();
     // Paths in the pod are ours to choose, and no other process shares the file.
     if let Some(ssd) = &mut spec.caches.ssd {
@@ -26,12 +31,24 @@ pub fn config_map(table: &Table) -> Result<ConfigMap> {
     }
     let metadata = json!({"name": table.identity.name, "namespace": table.identity.namespace});
     let manifest = json!({"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec});
-    let marker = table.created.then(|| (CREATED_MARKER.into(), String::new()));
-    Ok(ConfigMap {
-        metadata: table.child(table.manifest_name()),
-        data: Some([(FILE_NAME.into(), to_yaml(&manifest)?)].into_iter().chain(marker).collect()),
-        ..Default::default()
-    })
+    let text = to_yaml(&manifest)?;
+    Ok(Manifest { file_name: format!("table-{}.yaml", short_hash(&text)), text })
+}
+
+/// Keeps those files of `existing` that one of `users` names.
+pub fn config_map(
+    table: &Table,
+    manifest: Manifest,
+    existing: Option<&ConfigMap>,
+    users: &[&PodSpec],
+) -> ConfigMap {
+    let arguments =
+        || users.iter().flat_map(|pod| &pod.containers).flat_map(|node| node.args.iter().flatten());
+    let mut files = existing.and_then(|map| map.data.clone()).unwrap_or_default();
+    files.retain(|name, _| arguments().any(|argument| *argument == format!("{MANIFEST_DIR}/{name}")));
+    files.insert(manifest.file_name, manifest.text);
+    files.extend(table.created.then(|| (CREATED_MARKER.into(), String::new())));
+    ConfigMap { metadata: table.child(table.manifest_name()), data: Some(files), ..Default::default() }
 }
 
 #[cfg(test)]
@@ -43,8 +60,8 @@ mod tests {
     fn the_user_does_not_choose_the_ssd_directory() {
         let directory = |class: Option<&str>| {
             let ssd = json!({"size": "1Gi", "directory": "/etc/embank-tls", "storageClassName": class});
-            let map = config_map(&table(json!({"dimension": 8, "caches": {"ssd": ssd}}))).unwrap();
-            json!(embank_api::manifest::parse(&map.data.unwrap()[FILE_NAME]).unwrap()[0].spec)["caches"]["ssd"]["directory"].take()
+            let text = manifest(&table(json!({"dimension": 8, "caches": {"ssd": ssd}}))).unwrap().text;
+            json!(embank_api::manifest::parse(&text).unwrap()[0].spec)["caches"]["ssd"]["directory"].take()
         };
         assert_eq!([directory(None), directory(Some("nvme"))], [json!(null), json!("/var/cache/embank")]);
     }
@@ -58,8 +75,7 @@ mod tests {
             "checkpoints": {"schedule": "*/30 * * * *", "objectStore": store},
             "restoreFrom": {"objectStore": store, "table": "1e3", "checkpoint": "null"},
         }));
-        let read =
-            embank_api::manifest::parse(&config_map(&table).unwrap().data.unwrap()[FILE_NAME]).unwrap();
+        let read = embank_api::manifest::parse(&manifest(&table).unwrap().text).unwrap();
         assert_eq!(read[0].spec, table.spec);
         assert_eq!(read[0].identity.namespace, "ml");
     }

@@ -10,7 +10,7 @@ mod services;
 mod stateful_set;
 mod volumes;
 
-pub use manifest::config_map;
+pub use manifest::{config_map, manifest};
 pub use monitor::{PodMonitor, pod_monitor};
 pub use pod::pod_template;
 pub use policies::{disruption_budget, network_policy};
@@ -19,17 +19,19 @@ pub use services::{headless_service, service};
 pub use stateful_set::stateful_set;
 
 use embank_api::{Code, Context, Result};
-use k8s_openapi::api::core::v1::{ConfigMap, PodTemplateSpec};
+use k8s_openapi::api::core::v1::PodTemplateSpec;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-/// Sums up what a node reads only when it starts, so that a change in it rolls the pods. The
-/// credentials hold a random token, so the sum gives nothing away.
-pub fn set_fingerprint(template: &mut PodTemplateSpec, manifest: &ConfigMap, credentials: &Value) {
-    let manifest = manifest.data.as_ref().and_then(|files| files.get(manifest::FILE_NAME));
-    let sum = blake3::hash(json!([manifest, credentials]).to_string().as_bytes());
+/// Makes a change in the credentials that a node reads only when it starts roll the pods. They hold
+/// a random token, so their hash gives nothing away.
+pub fn set_fingerprint(template: &mut PodTemplateSpec, credentials: &Value) {
     let annotations = template.metadata.get_or_insert_default().annotations.get_or_insert_default();
-    annotations.insert("embank.dev/fingerprint".into(), sum.to_hex()[..16].into());
+    annotations.insert("embank.dev/fingerprint".into(), short_hash(&credentials.to_string()));
+}
+
+fn short_hash(text: &str) -> String {
+    blake3::hash(text.as_bytes()).to_hex()[..16].into()
 }
 
 /// Reads a field of the spec that holds one of Kubernetes' types.
@@ -40,6 +42,8 @@ fn typed<T: DeserializeOwned>(value: &Option<Value>, field: &str) -> Result<Opti
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
     use crate::settings;
     use crate::table::tests::table;
@@ -49,7 +53,7 @@ mod tests {
         let pod = |spec, credentials| {
             let table = table(spec);
             let mut template = pod_template(&table, &settings::example()).unwrap();
-            set_fingerprint(&mut template, &config_map(&table).unwrap(), &json!(credentials));
+            set_fingerprint(&mut template, &json!(credentials));
             template
         };
         let plain = pod(json!({"dimension": 8}), "a");

@@ -81,7 +81,7 @@ fn container(table: &Table, settings: &Settings) -> Result<Container> {
         image: Some(table.spec.pod.image.as_ref().unwrap_or(&settings.image).clone()),
         image_pull_policy: Some(settings.image_pull_policy.clone()),
         command: Some(vec!["/usr/local/bin/embank".into()]),
-        args: Some(arguments(table)),
+        args: Some(arguments(table, &manifest(table)?.file_name)),
         env: Some(environment(table)?),
         env_from: Some(bucket_keys(&table.spec)),
         ports: Some(vec![ContainerPort {
@@ -106,12 +106,12 @@ fn container(table: &Table, settings: &Settings) -> Result<Container> {
 }
 
 /// The kubelet expands `$(NAME)` here, so nothing of the user's goes in but DNS labels.
-fn arguments(table: &Table) -> Vec<String> {
+fn arguments(table: &Table, manifest_file: &str) -> Vec<String> {
     let uid = &table.identity.uid;
     let mut arguments = vec![
         "serve".into(),
         "-f".into(),
-        format!("{MANIFEST_DIR}/{}", manifest::FILE_NAME),
+        format!("{MANIFEST_DIR}/{manifest_file}"),
         format!("--data-dir={DATA_DIR}/{uid}"),
         format!("--created-marker={MANIFEST_DIR}/{}", manifest::CREATED_MARKER),
         format!("--listen=0.0.0.0:{DEFAULT_PORT}"),

@@ -6,9 +6,7 @@ use k8s_openapi::api::core::v1::PodTemplateSpec;
 use super::volumes;
 use crate::table::Table;
 
-pub fn stateful_set(table: &Table, template: PodTemplateSpec, existing: Option<&StatefulSet>) -> StatefulSet {
-    // They can't change. The claims themselves are grown instead.
-    let fixed_claims = existing.and_then(|set| set.spec.as_ref()?.volume_claim_templates.clone());
+pub fn stateful_set(table: &Table, template: PodTemplateSpec) -> StatefulSet {
     let spec = StatefulSetSpec {
         replicas: Some(table.spec.shards.cast_signed()),
         service_name: Some(table.headless_service_name()),
@@ -18,7 +16,7 @@ pub fn stateful_set(table: &Table, template: PodTemplateSpec, existing: Option<&
         // Time for the Service's routes to follow a pod, before the table is Ready or a roll goes on.
         min_ready_seconds: Some(3),
         template,
-        volume_claim_templates: Some(fixed_claims.unwrap_or_else(|| vec![volumes::data_claim(table)])),
+        volume_claim_templates: Some(vec![volumes::data_claim(table)]),
         persistent_volume_claim_retention_policy: Some(StatefulSetPersistentVolumeClaimRetentionPolicy {
             when_deleted: Some("Retain".into()),
             when_scaled: Some("Retain".into()),

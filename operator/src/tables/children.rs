@@ -57,15 +57,22 @@ impl Children<'_> {
 
     pub async fn remove<K: Object>(&self, name: &str) -> Result<(), Halt> {
         match self.cached::<K>(name).filter(|object| self.table.owns(&**object)) {
-            Some(object) => Ok(self.delete_unless_changed(&*object).await?),
+            Some(object) => Ok(self.delete_unless_changed(&*object, DeleteParams::background()).await?),
             None => Ok(()),
         }
     }
 
     /// An object that has changed raises an event, and is judged again.
-    pub async fn delete_unless_changed<K: Object>(&self, object: &K) -> kube::Result<()> {
+    pub async fn delete_unless_changed<K: Object>(&self, object: &K, how: DeleteParams) -> kube::Result<()> {
         let unchanged = Preconditions { uid: object.uid(), resource_version: object.resource_version() };
-        let parameters = DeleteParams::default().preconditions(unchanged);
-        self.cluster.api::<K>(self.namespace()).delete(&object.name_any(), &parameters).await.map(drop)
+        match self
+            .cluster
+            .api::<K>(self.namespace())
+            .delete(&object.name_any(), &how.preconditions(unchanged))
+            .await
+        {
+            Err(kube::Error::Api(refusal)) if refusal.is_not_found() => Ok(()),
+            outcome => outcome.map(drop),
+        }
     }
 }

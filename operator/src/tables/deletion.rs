@@ -13,7 +13,7 @@ use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
-use kube::api::{Patch, PatchParams, PostParams};
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
 use kube::runtime::controller::Action;
 use kube::runtime::events::EventType::{Normal, Warning};
 use serde_json::json;
@@ -100,13 +100,15 @@ async fn secure_data(resource: &EmbeddingTable, children: &Children<'_>) -> kube
     if has_finalizer(resource, "foregroundDeletion") {
         return Ok(Next::Wait);
     }
-    let findings = survey(resource, cluster).await?;
+    // The deadline must run, and the pods may well answer, whatever the API server does.
+    let (findings, _) = survey(resource, cluster).await;
     let hindrance = findings.not_ready.as_ref().filter(|problem| problem.reason.is_fault());
     if hindrance.is_some() && is_namespace_terminating(children).await {
         return Ok(Next::KeepVolumes);
     }
+    // It isn't known ever to have served, so waiting is likely in vain. But it may have.
     if !table.created && findings.ready_shards == 0 {
-        return Ok(Next::FollowPolicy);
+        return Ok(Next::KeepVolumes);
     }
     let why = match final_checkpoint(resource, children, &findings).await {
         Ok(message) => {
@@ -187,10 +189,16 @@ async fn final_checkpoint(
     }
 }
 
+/// Also those of pods that scaling the StatefulSet by hand has made.
 async fn delete_claims(children: &Children<'_>) -> kube::Result<()> {
-    for name in (0..children.table.spec.shards).map(|shard| children.table.data_claim_name(shard)) {
-        if let Some(claim) = children.cached::<PersistentVolumeClaim>(&name) {
-            children.delete_unless_changed(&*claim).await?;
+    let table = children.table;
+    for claim in children.cluster.store::<PersistentVolumeClaim>().state() {
+        let name = claim.name_any();
+        let shard = name.rsplit('-').next().and_then(|ordinal| ordinal.parse().ok());
+        if shard.is_some_and(|shard| name == table.data_claim_name(shard))
+            && let Some(claim) = children.cached::<PersistentVolumeClaim>(&name)
+        {
+            children.delete_unless_changed(&*claim, DeleteParams::background()).await?;
         }
     }
     Ok(())

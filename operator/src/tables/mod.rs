@@ -14,6 +14,7 @@ use std::time::Duration;
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use k8s_openapi::jiff::Timestamp;
+use kube::api::DeleteParams;
 use kube::runtime::controller::Action;
 
 pub use children::Children;
@@ -34,22 +35,26 @@ pub async fn reconcile(resource: Arc<EmbeddingTable>, cluster: Arc<Cluster>) -> 
         return deletion::finalize(&resource, &cluster).await;
     }
     let resource = deletion::prepare(resource, &cluster).await?;
-    status::report(&resource, survey(&resource, &cluster).await?, &cluster).await?;
+    let (findings, outcome) = survey(&resource, &cluster).await;
+    outcome?;
+    status::report(&resource, findings, &cluster).await?;
     Ok(Action::requeue(POLL_PERIOD))
 }
 
-async fn survey(resource: &EmbeddingTable, cluster: &Cluster) -> kube::Result<Findings> {
-    let mut findings = Findings::default();
+/// After an error, the findings are only those about the pods and the checkpoints.
+async fn survey(resource: &EmbeddingTable, cluster: &Cluster) -> (Findings, kube::Result<()>) {
+    let (mut findings, mut outcome) = (Findings::default(), Ok(()));
     match converge(resource, cluster, &mut findings).await {
         Ok(()) => {}
         Err(Halt::Stuck(problem)) => findings.not_ready = Some(problem),
-        Err(Halt::Retry(error)) => return Err(error),
+        Err(Halt::Retry(error)) => outcome = Err(error),
     }
     // Pods may well be serving an earlier spec.
     if let Ok(table) = &Table::outline(resource) {
         let children = Children { cluster, table };
         let pods = children.pods();
         findings.ready_shards = pods.iter().flatten().filter(|pod| readiness::is_ready(pod)).count() as u32;
+        findings.is_whole = findings.ready_shards == table.spec.shards;
         if pods[0].as_deref().is_some_and(readiness::is_ready) {
             // A table that the operator can't reach may serve its clients well.
             let listed = async { FirstShard::connect(&children).await?.checkpoints().await }.await;
@@ -58,19 +63,19 @@ async fn survey(resource: &EmbeddingTable, cluster: &Cluster) -> kube::Result<Fi
             findings.checkpoints = listed.inspect_err(complain).ok();
         }
     }
-    Ok(findings)
+    (findings, outcome)
 }
 
 async fn converge(resource: &EmbeddingTable, cluster: &Cluster, findings: &mut Findings) -> Result<(), Halt> {
     let (table, settings, now) = (&Table::check(resource)?, &cluster.settings, Timestamp::now());
     let children = Children { cluster, table };
     // Built first, so that a fault in the spec leaves every object as it was.
-    let (manifest, mut template) = (objects::config_map(table)?, objects::pod_template(table, settings)?);
+    let (manifest, mut template) = (objects::manifest(table)?, objects::pod_template(table, settings)?);
     let policy = objects::network_policy(table, settings)?;
 
     let credentials = credentials::ensure(&children, now).await?;
     findings.remarks.extend(credentials.warning);
-    objects::set_fingerprint(&mut template, &manifest, &credentials.read_at_start);
+    objects::set_fingerprint(&mut template, &credentials.read_at_start);
     match policy {
         Some(policy) => children.apply(policy).await?,
         None => children.remove::<NetworkPolicy>(&table.name()).await?,
@@ -78,19 +83,32 @@ async fn converge(resource: &EmbeddingTable, cluster: &Cluster, findings: &mut F
     children.apply(objects::service(table)).await?;
     children.apply(objects::headless_service(table)).await?;
     children.apply(objects::disruption_budget(table)).await?;
-    let existing = children.get::<StatefulSet>(&table.name()).await?;
-    children.apply(manifest).await?;
-    let set =
-        cluster.apply(existing.clone(), objects::stateful_set(table, template, existing.as_deref())).await?;
     if let Some(labels) = &settings.pod_monitor_labels {
-        children.apply(objects::pod_monitor(table, labels)).await?;
+        match children.apply(objects::pod_monitor(table, labels)).await {
+            Err(Halt::Stuck(problem)) => findings.remarks.push(problem),
+            outcome => outcome?,
+        }
     }
     volumes::grow(&children, findings).await?;
 
-    let pods = children.pods();
-    for pod in readiness::stranded(&set, &pods) {
-        children.delete_unless_changed(pod).await?;
+    let (set, pods) = (children.get::<StatefulSet>(&table.name()).await?, children.pods());
+    let last_template = set.as_ref().and_then(|set| set.spec.as_ref()?.template.spec.as_ref());
+    let users =
+        Vec::from_iter(pods.iter().flatten().filter_map(|pod| pod.spec.as_ref()).chain(last_template));
+    let files = children.get(&table.manifest_name()).await?;
+    cluster.apply(files.clone(), objects::config_map(table, manifest, files.as_deref(), &users)).await?;
+    if let Some(set) = &set {
+        volumes::check_template(&children, set).await?;
     }
-    let claim = |name: &str| children.cached(name);
-    Ok(readiness::assess(table, &set, &pods, claim, now)?)
+    let set = cluster.apply(set, objects::stateful_set(table, template)).await?;
+
+    let absent_for = cluster.absent_for(&table.identity.uid, pods.iter().position(Option::is_none));
+    let readiness = readiness::assess(table, &set, &pods, absent_for, |name| children.cached(name), now);
+    // While the new spec is failing, a pod that only restarts is better off with the old one.
+    if !(table.created && readiness.as_ref().is_err_and(|problem| problem.reason.is_fault())) {
+        for pod in readiness::stranded(&set, &pods) {
+            children.delete_unless_changed(pod, DeleteParams::background()).await?;
+        }
+    }
+    Ok(readiness?)
 }

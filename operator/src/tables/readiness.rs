@@ -1,6 +1,7 @@
 //! Whether a table is ready and, if not, the one sentence that says why.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, PersistentVolumeClaim, Pod, PodCondition};
@@ -13,29 +14,35 @@ use crate::table::Table;
 
 /// Every new claim is unbound for a while, and that is no fault.
 const BINDING_SECONDS: i64 = 30;
+/// A StatefulSet makes a pod at once, unless that is refused.
+const LONGEST_ABSENCE: Duration = Duration::from_secs(30);
+/// For pulling the image and attaching the volumes.
+const CREATING_SECONDS: i64 = 600;
 
 /// Judges by the pods themselves, since a StatefulSet's counts lag behind them.
 pub fn assess(
     table: &Table,
     set: &StatefulSet,
     pods: &[Option<Arc<Pod>>],
+    absent_for: Duration,
     claim: impl Fn(&str) -> Option<Arc<PersistentVolumeClaim>>,
     now: Timestamp,
 ) -> Result<(), Problem> {
     let problems = (0..).zip(pods).filter_map(|(shard, pod)| {
         let (reason, state) = match pod {
             Some(pod) => assess_pod(pod, wanted_revision(set), &claim, now)?,
-            None => {
-                let advice = format!("if that lasts, see the events of StatefulSet {}", table.name());
-                (Reason::Starting, format!("doesn't exist yet; {advice}"))
-            }
+            None => (
+                if absent_for < LONGEST_ABSENCE { Reason::Starting } else { Reason::CannotStart },
+                format!("doesn't exist; if that lasts, see the events of StatefulSet {}", table.name()),
+            ),
         };
-        Some(reason.because(format!("pod {} {state}", table.pod_name(shard))))
+        let serves = pod.as_deref().is_some_and(is_ready);
+        Some((serves, reason.because(format!("pod {} {state}", table.pod_name(shard)))))
     });
-    // A fault explains why other pods wait, so it comes first.
-    let worst =
-        problems.min_by_key(|problem| (!problem.reason.is_fault(), problem.reason != Reason::Updating));
-    worst.map_or(Ok(()), Err)?;
+    // A fault, or else a shard that is away, explains why the other pods wait.
+    if let Some((_, worst)) = problems.min_by_key(|(serves, problem)| (!problem.reason.is_fault(), *serves)) {
+        return Err(worst);
+    }
     let settled = set.status.as_ref().and_then(|status| status.available_replicas).unwrap_or(0);
     if settled < table.spec.shards.cast_signed() {
         return Err(Reason::Starting.because("the pods are ready, and are being added to the Service"));
@@ -59,7 +66,7 @@ fn assess_pod(
         return None;
     }
     let trouble = unplaced(pod).or_else(|| unbound(pod, claim, now)).or_else(|| not_running(pod));
-    trouble.or(Some((Reason::Starting, "hasn't opened its shard yet".into())))
+    trouble.or_else(|| uncreated(pod, now)).or(Some((Reason::Starting, "hasn't opened its shard yet".into())))
 }
 
 fn unplaced(pod: &Pod) -> Option<(Reason, String)> {
@@ -93,6 +100,15 @@ fn unbound(
     let class = class.map_or("no storage class".into(), |class| format!("storage class {class}"));
     let reason = if age < BINDING_SECONDS { Reason::Starting } else { Reason::VolumeUnbound };
     Some((reason, format!("waits for a volume for claim {}, with {class}", claim.name_any())))
+}
+
+/// The kubelet tells of a volume that won't attach or mount only in events.
+fn uncreated(pod: &Pod, now: Timestamp) -> Option<(Reason, String)> {
+    let containers = pod.status.as_ref()?.container_statuses.as_ref()?;
+    let waits = containers.iter().all(|container| container.container_id.is_none());
+    let scheduled = condition(pod, "PodScheduled")?.last_transition_time.as_ref()?;
+    let is_late = now.duration_since(scheduled.0).as_secs() > CREATING_SECONDS;
+    (waits && is_late).then(|| (Reason::CannotStart, "still has no container; see its events".into()))
 }
 
 fn not_running(pod: &Pod) -> Option<(Reason, String)> {
@@ -170,7 +186,15 @@ mod tests {
     }
 
     fn problem(set: StatefulSet, pods: &[Option<Arc<Pod>>]) -> Option<Problem> {
-        assess(&table(json!({"dimension": 8, "shards": 2})), &set, pods, |_| None, Timestamp::now()).err()
+        assess(
+            &table(json!({"dimension": 8, "shards": 2})),
+            &set,
+            pods,
+            Duration::ZERO,
+            |_| None,
+            Timestamp::now(),
+        )
+        .err()
     }
 
     #[test]
@@ -188,6 +212,14 @@ mod tests {
         assert_eq!(reason(set_at(2, 1), pod("new", ready())), Some(Reason::Starting));
         assert_eq!(reason(set_at(2, 2), pod("old", ready())), Some(Reason::Updating));
         assert_eq!(reason(set_at(2, 2), None), Some(Reason::Starting));
+    }
+
+    #[test]
+    fn a_pod_that_a_roll_cannot_make_is_named() {
+        let (table, pods) = (table(json!({"dimension": 8, "shards": 2})), [pod("old", ready()), None]);
+        let found = assess(&table, &set_at(2, 1), &pods, LONGEST_ABSENCE, |_| None, Timestamp::now());
+        assert_eq!(found.unwrap_err().reason, Reason::CannotStart);
+        assert!(problem(set_at(2, 1), &pods).unwrap().message.starts_with("pod movies-1 doesn't exist"));
     }
 
     #[test]

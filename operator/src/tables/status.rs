@@ -22,6 +22,8 @@ pub struct Findings {
     /// What is amiss or under way, but doesn't keep the table from serving.
     pub remarks: Vec<Problem>,
     pub ready_shards: u32,
+    /// Whether every shard serves, whatever else is amiss.
+    pub is_whole: bool,
     pub volume_size: Option<ByteSize>,
     /// Absent when the table couldn't be asked.
     pub checkpoints: Option<Vec<Checkpoint>>,
@@ -46,7 +48,7 @@ fn next(
     let previous = resource.status.clone().unwrap_or_default();
     let generation = resource.metadata.generation;
     let builder = Conditions { previous: &previous.conditions, generation, now };
-    let Findings { not_ready, remarks, ready_shards, volume_size, checkpoints } = findings;
+    let Findings { not_ready, remarks, ready_shards, is_whole, volume_size, checkpoints } = findings;
     let condition = |kind, problem: Option<&Problem>, (reason, message)| {
         let holds = Some(problem.is_some() != (kind == READY));
         match problem {
@@ -67,7 +69,7 @@ fn next(
     let status = TableStatus {
         observed_generation: generation,
         conditions,
-        created: previous.created || not_ready.is_none(),
+        created: previous.created || is_whole,
         last_checkpoint: match checkpoints {
             Some(all) => checkpoint::select(&all, LATEST).ok().map(Into::into),
             None => previous.last_checkpoint,
@@ -118,7 +120,7 @@ mod tests {
 
     fn healthy() -> Findings {
         let complete = checkpoint("20300101-000000-123", "complete", Value::Null);
-        Findings { checkpoints: Some(vec![complete]), ready_shards: 1, ..Default::default() }
+        Findings { checkpoints: Some(vec![complete]), ready_shards: 1, is_whole: true, ..Default::default() }
     }
 
     /// Of a table that was healthy, gives the new status and the events.

@@ -1,12 +1,13 @@
-//! Grows the shards' claims, since a StatefulSet's claim templates can't change.
+//! Brings the shards' claims, and the template of new ones, to `storage.size`.
 
 use std::collections::BTreeMap;
 
 use embank_api::spec::ByteSize;
+use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::ResourceExt;
-use kube::api::{Patch, PatchParams};
+use kube::api::{DeleteParams, Patch, PatchParams};
 use serde_json::json;
 
 use super::{Children, Findings};
@@ -17,30 +18,54 @@ pub async fn grow(children: &Children<'_>, findings: &mut Findings) -> Result<()
     let wanted = table.spec.storage.size;
     for name in (0..table.spec.shards).map(|shard| table.data_claim_name(shard)) {
         let Some(claim) = children.cached::<PersistentVolumeClaim>(&name) else { continue };
-        let resources = claim.spec.as_ref().and_then(|spec| spec.resources.as_ref());
-        let mut granted = storage(resources.and_then(|resources| resources.requests.as_ref()));
         // Only a bound claim has a capacity, and only a bound one may be changed.
-        let capacity = storage(claim.status.as_ref().and_then(|status| status.capacity.as_ref()));
-        if capacity.is_some_and(|capacity| capacity < wanted) {
-            if granted < Some(wanted) {
-                match request(children, &claim, wanted).await.map_err(Halt::from) {
-                    Ok(()) => granted = Some(wanted),
-                    Err(Halt::Stuck(refusal)) => findings.remarks.push(
-                        Reason::VolumeCannotGrow
-                            .because(format!("claim {name} can't grow to {wanted}: {}", refusal.message)),
-                    ),
-                    Err(retry) => return Err(retry),
-                }
-            }
-            if granted >= Some(wanted) {
-                findings
-                    .remarks
-                    .push(Reason::VolumeGrowing.because(format!("claim {name} is growing to {wanted}")));
+        let Some(capacity) = storage(claim.status.as_ref().and_then(|status| status.capacity.as_ref()))
+        else {
+            continue;
+        };
+        let (asked, mut refusal) = (requested(&claim), resize_error(&claim));
+        // After the driver's refusal, Kubernetes lets a claim ask for less.
+        if capacity < wanted && (asked < Some(wanted) || refusal.is_some() && asked > Some(wanted)) {
+            match request(children, &claim, wanted).await.map_err(Halt::from) {
+                Err(Halt::Stuck(problem)) => refusal = Some(problem.message),
+                outcome => outcome?,
             }
         }
+        let granted = if refusal.is_some() { asked.min(Some(capacity)) } else { asked };
         findings.volume_size = findings.volume_size.max(granted);
+        if capacity < wanted {
+            findings.remarks.push(match refusal {
+                Some(why) => {
+                    Reason::VolumeCannotGrow.because(format!("claim {name} can't grow to {wanted}: {why}"))
+                }
+                None => Reason::VolumeGrowing.because(format!("claim {name} is growing to {wanted}")),
+            });
+        }
     }
     Ok(())
+}
+
+/// A StatefulSet's claim template can't change. So it is deleted without its pods, which the next adopts.
+pub async fn check_template(children: &Children<'_>, set: &StatefulSet) -> Result<(), Halt> {
+    if set.metadata.deletion_timestamp.is_none() {
+        let template = set.spec.as_ref().and_then(|spec| spec.volume_claim_templates.as_ref()?.first());
+        if template.and_then(requested).is_none_or(|size| size == children.table.spec.storage.size) {
+            return Ok(());
+        }
+        children.delete_unless_changed(set, DeleteParams::orphan()).await?;
+    }
+    Err(Reason::Updating.because(format!("StatefulSet {} is being replaced", set.name_any())).into())
+}
+
+fn requested(claim: &PersistentVolumeClaim) -> Option<ByteSize> {
+    storage(claim.spec.as_ref()?.resources.as_ref()?.requests.as_ref())
+}
+
+fn resize_error(claim: &PersistentVolumeClaim) -> Option<String> {
+    let mut conditions = claim.status.as_ref()?.conditions.iter().flatten();
+    let error = conditions
+        .find(|condition| condition.type_.ends_with("ResizeError") && condition.status == "True")?;
+    Some(error.message.clone().unwrap_or_else(|| error.type_.clone()))
 }
 
 async fn request(children: &Children<'_>, claim: &PersistentVolumeClaim, size: ByteSize) -> kube::Result<()> {
