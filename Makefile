@@ -34,7 +34,7 @@ SHELL := bash
 demo: embank wheel
 	@$(EMBANK_PYTHON) examples/demo.py --embank $(EMBANK_BIN_DIR)/embank $(if $(RATINGS),--ratings "$$RATINGS")
 
-test: embank peers-wheel emulator stores
+test: peers stores embank peers-wheel emulator
 	$(CARGO_TEST)
 	LD_LIBRARY_PATH=$(EMBANK_GPU_EMULATOR) $(CARGO_TEST) --test gpu -- --skip on_a_card
 	$(PEERS)/bin/python -m pytest -q

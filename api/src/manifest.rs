@@ -61,8 +61,8 @@ impl Head {
 
     /// Anything else is read as a table, so that a typo here is an error and not a table left out.
     fn is_foreign(&self) -> bool {
-        self.kind.as_ref().is_some_and(|kind| kind != KIND)
-            && self.api_version.as_ref().is_some_and(|version| !version.starts_with("embank."))
+        let (Some(kind), Some(version)) = (&self.kind, &self.api_version) else { return false };
+        kind == "EmbeddingCheckpoint" || (kind != KIND && !version.starts_with("embank."))
     }
 }
 

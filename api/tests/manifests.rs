@@ -53,7 +53,7 @@ fn save(mut document: String, [applied, comments, listed, others, crlf, bom]: [b
         document = document.replace('\n', "  # é: [\n\n");
     }
     if listed {
-        document = list(&[SECRET, &document]);
+        document = list(&[SECRET, &document, "apiVersion: embank.dev/v1alpha1\nkind: EmbeddingCheckpoint"]);
     }
     let bom = if bom { "\u{feff}" } else { "" };
     if others {

@@ -1,5 +1,6 @@
 //! Properties of the id hash and the codecs. The seed is fixed.
 
+use embank_api::checkpoint::{self, Checkpoint};
 use embank_api::key::{Key, shard_range};
 use embank_api::request::{Bags, Pooling, Update, Write, WriteKind};
 use embank_api::spec::ByteSize;
@@ -84,6 +85,25 @@ proptest! {
         let values = Vec::from_iter(bits.into_iter().map(f32::from_bits).filter(|value| value.is_finite()));
         let decoded = json::decode(&json::encode_values(&values, 1)?)?.values.unwrap();
         prop_assert_eq!(bytemuck::cast_slice::<_, u32>(&decoded.numbers), bytemuck::cast_slice::<_, u32>(&values));
+    }
+
+    #[test]
+    fn a_size_means_what_it_says(whole in 0..2000_u64, half: bool, power in 1..=4_u32, binary: bool, junk in "[Bb _x]{1,2}") {
+        let (base, units) = if binary { (1024_u64, ["Ki", "Mi", "Gi", "Ti"]) } else { (1000, ["k", "M", "G", "T"]) };
+        let text = format!("{whole}{}{}", if half { ".5" } else { "" }, units[power as usize - 1]);
+        prop_assert_eq!(text.parse(), Ok(ByteSize((2 * whole + u64::from(half)) * base.pow(power) / 2)));
+        for wrong in [text.clone() + &junk, junk + &text, format!("-1{text}"), format!("99999999999999{text}")] {
+            prop_assert!(wrong.parse::<ByteSize>().is_err(), "{}", wrong);
+        }
+    }
+
+    #[test]
+    fn a_checkpoint_is_selected_only_by_its_own_step_or_name(step in 0..12_u64, wanted in "(step=|step|n)?-?[0-9]{0,2}x?") {
+        let all = [Checkpoint::pending(jiff::Timestamp::UNIX_EPOCH, Some("n1".into()), Some(step))];
+        let is_its_step = [format!("step={step}"), format!("step={step:02}")].contains(&wanted);
+        prop_assert_eq!(checkpoint::select(&all, &wanted).is_ok(), wanted == "n1" || is_its_step);
+        let by_step = format!("step={step}");
+        prop_assert!(checkpoint::select(&all, &by_step).is_ok());
     }
 
     #[test]

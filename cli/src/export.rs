@@ -1,8 +1,8 @@
-//! `embank export`. It always reads a checkpoint, so the file is the table as of one moment.
+//! `embank export`. It always reads a checkpoint, so training may go on meanwhile.
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use embank_api::checkpoint::{self, Checkpoint, CheckpointId, CheckpointRequest, RowsQuery};
 use embank_api::request::Import;
@@ -13,13 +13,15 @@ use embank_node::CheckpointReader;
 use indicatif::HumanCount;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::block_in_place;
+use tokio::time::sleep;
 
 use crate::Connection;
 use crate::files::{Contents, Output, state_width};
 use crate::inspect::Location;
-use crate::output::{print, print_json, progress};
+use crate::output::{print, print_json, progress, warn};
 
 const CHUNK_BYTES: usize = 32 << 20;
+const POLL_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -57,24 +59,41 @@ impl Source {
     }
 }
 
-/// Ctrl-C and SIGTERM become errors, so that the draft and the checkpoint are removed.
-struct Signals([Signal; 2]);
+/// Ctrl-C, SIGTERM and a hang-up become errors, so that the draft and the checkpoint are removed.
+struct Signals([Signal; 3]);
 
 impl Signals {
     fn listen() -> Result<Self> {
         let listen = |kind| signal(kind).or_code(Code::Unavailable, "listening for signals");
-        Ok(Self([listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?]))
+        Ok(Self([
+            listen(SignalKind::interrupt())?,
+            listen(SignalKind::terminate())?,
+            listen(SignalKind::hangup())?,
+        ]))
     }
 
     async fn race<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let [interrupt, terminate] = &mut self.0;
+        let [interrupt, terminate, hangup] = &mut self.0;
         tokio::select! {
             outcome = work => return outcome,
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
+            _ = hangup.recv() => {}
         }
         Err(Code::Unavailable.error("interrupted"))
     }
+}
+
+/// Returns once the shards hold the checkpoint, without waiting for a bucket.
+async fn take(table: &Table, name: &str) -> Result<Checkpoint> {
+    let request = CheckpointRequest { step: None, name: Some(name.into()) };
+    let mut checkpoint = table.checkpoint(&request, false).await?;
+    while !checkpoint.has_copy() {
+        checkpoint.unless_failed()?;
+        sleep(POLL_PAUSE).await;
+        checkpoint = checkpoint::select(&table.checkpoints().await?, name)?.clone();
+    }
+    Ok(checkpoint)
 }
 
 impl Export {
@@ -102,7 +121,7 @@ impl Export {
         let table = signals.race(Table::connect(&self.connection.url, &self.source, &options)).await?;
         let copy = async |checkpoint: Checkpoint| {
             let source = Source::Served(table.clone().into(), checkpoint.id.clone());
-            self.copy(source, &checkpoint.unless_failed()?, table.spec().layout(), output).await
+            self.copy(source, &checkpoint, table.spec().layout(), output).await
         };
         if let Some(wanted) = &self.checkpoint {
             return signals
@@ -111,16 +130,27 @@ impl Export {
         }
         // Retention leaves a named checkpoint alone, and removes no other to make room for it.
         let name = format!("export-{}", UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos());
-        let request = CheckpointRequest { step: None, name: Some(name.clone()) };
-        let outcome = signals.race(async { copy(table.checkpoint(&request, true).await?).await }).await;
-        let deleted =
-            signals.race(async { self.connection.node()?.delete_checkpoint(table.name(), &name).await });
-        if let Err(error) = deleted.await
+        let outcome = signals.race(async { copy(take(&table, &name).await?).await }).await;
+        if let Err(error) = signals.race(self.delete(&name)).await
             && ![Code::NotFound, Code::Forbidden].contains(&error.code)
         {
-            eprintln!("embank: checkpoint {name} may be left, for you to delete: {error}");
+            warn(format_args!("checkpoint {name} may be left, for you to delete: {error}"));
         }
         outcome
+    }
+
+    /// A checkpoint can't be deleted while it is written or uploaded.
+    async fn delete(&self, name: &str) -> Result<()> {
+        let (node, mut has_told) = (self.connection.node()?, false);
+        loop {
+            match node.delete_checkpoint(&self.source, name).await {
+                Err(error) if error.code == Code::Conflict => sleep(POLL_PAUSE).await,
+                outcome => return outcome,
+            }
+            if !std::mem::replace(&mut has_told, true) {
+                warn(format_args!("waiting to delete checkpoint {name} once it has ended; Ctrl-C leaves it"));
+            }
+        }
     }
 
     async fn copy(

@@ -14,7 +14,7 @@ use tokio::task::{JoinSet, block_in_place, spawn_blocking};
 use crate::Connection;
 use crate::files::check::Files;
 use crate::files::{Input, Selection, state_width};
-use crate::output::{print, print_json, progress};
+use crate::output::{print, print_json, progress, warn};
 
 /// A shard sorts each batch into one file for RocksDB, so large ones leave less to compact.
 const BATCH_BYTES: usize = 64 << 20;
@@ -87,7 +87,7 @@ async fn check(files: &Files) -> Result<u64> {
         outcome.await.or_code(Code::InvalidRequest, "a file is damaged")??;
     }
     if leaves_state {
-        eprintln!("embank: the optimiser's state in the file is left out; --state imports it");
+        warn("the optimiser's state in the file is left out; --state imports it");
     }
     Ok(rows)
 }

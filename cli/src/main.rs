@@ -128,7 +128,7 @@ async fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("embank: {error}");
+            output::warn(error);
             ExitCode::FAILURE
         }
     }

@@ -12,6 +12,11 @@ pub fn print(text: impl Display) -> Result<()> {
     }
 }
 
+/// Unlike `eprintln!`, this doesn't panic when the terminal has gone.
+pub fn warn(text: impl Display) {
+    let _ = writeln!(std::io::stderr(), "embank: {text}");
+}
+
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
     print(serde_json::to_string_pretty(value).or_code(Code::Internal, "writing JSON")?)
 }

@@ -67,6 +67,14 @@ def train(tables, folder, rank=0, ranks=1):
     for step in range(embank.torch.load(folder / "run.pt", wrapped, sparse, dense, scaler), STEPS):
         take_step(step)
 
+    # Lone ids with a stride, and a rank that has nothing new after every rank has read the gradient.
+    for ids in torch.tensor([[1, 2], [3, 4]]).chunk(ranks)[rank].split(1):
+        (model.single(ids[:, 0]).sum() * ranks).backward()
+    assert len(sparse.parameters()[1].grad) == 2
+    if rank == 0:
+        (model.single(torch.tensor([5])).sum() * ranks).backward()
+    sparse.step()
+
     (model.single(torch.tensor([rank])) * (torch.nan if rank == 0 else 1)).sum().backward()
     with pytest.raises(embank.InvalidArgument, match="finite"):
         sparse.step()

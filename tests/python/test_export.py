@@ -166,12 +166,26 @@ def test_a_failed_export_leaves_the_old_file_and_no_checkpoint(serve):
         done = run("export", *arguments, "--url", node.url)
         assert done.returncode == 1
         assert message in done.stderr
-    node.process.send_signal(signal.SIGSTOP)
-    with subprocess.Popen(
-        [PROGRAM, "export", "t", "old.npy", "--url", node.url], stderr=subprocess.PIPE
-    ) as export:
-        eventually(lambda: len(os.listdir()) == 2)
-        export.send_signal(signal.SIGINT)
-        assert (export.wait(60), export.stderr.read()) == (1, b"embank: interrupted\n")
-    node.process.send_signal(signal.SIGCONT)
     assert (os.listdir(), np.load("old.npy").tolist(), node.connect().checkpoints()) == (["old.npy"], [7], [])
+
+
+@pytest.mark.parametrize(
+    "stop", [signal.SIGINT, signal.SIGHUP, None], ids=["Ctrl-C", "hang-up", "slow bucket"]
+)
+def test_an_export_outlasts_its_checkpoint(start, manifest, fail_point, tmp_path, stop):
+    path = manifest(checkpoints={"objectStore": {"url": (tmp_path / "bucket").as_uri()}})
+    node = start("-f", path, **fail_point.variables).wait_until_ready()
+    node.connect().put([0], [[1, 2]])
+    fail_point.arm("pause", f"rename {tmp_path}/data-0/t/shard-0/checkpoints" if stop else "/files/")
+    command = [PROGRAM, "export", "t", "rows.npy", "--url", node.url]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as export:
+        try:
+            eventually(fail_point.reached)
+            if stop:
+                export.send_signal(stop)
+            assert "waiting to delete" in export.stderr.readline()
+            assert os.listdir() == ([] if stop else ["rows.npy"])
+        finally:
+            fail_point.disarm()
+        assert export.wait(60) == (1 if stop else 0)
+    assert node.connect().checkpoints() == []

@@ -101,6 +101,9 @@ def test_other_names_and_several_files(node):
     frame.set_index("film.id").to_parquet("indexed.parquet")
     assert_imports(node, ["indexed.parquet", *names], IDS, ROWS)
     assert_imports(node, ["indexed.parquet", "--tensor", "my vector"], range(7), ROWS)
+    for ids in (range(1, 8), range(30, -40, -10)):
+        pd.DataFrame({"values": list(ROWS)}, pd.RangeIndex(ids, name="user")).to_parquet("range.parquet")
+        assert_imports(node, ["range.parquet", "--ids", "user"], ids, ROWS)
     for part, rows in enumerate([slice(0, 2), slice(2, 7)]):
         frame[rows].to_parquet(f"part-{part}")
     assert_imports(node, ["part-0", "part-1", *names], IDS, ROWS)

@@ -41,3 +41,13 @@ def test_every_loss_of_an_epoch_matches_pytorch(batches, optimizer, served, star
         assert np.mean(ours[-20:]) < np.mean(ours[:20])
         assert len(tables["films"]) == len({film for batch in batches for film in batch.films.tolist()})
         assert not served or all(table.status()["caches"]["memory"]["evictions"] for table in tables.values())
+
+
+def test_genres_are_read_from_beside_the_ratings(tmp_path):
+    (ratings := tmp_path / "ratings.csv").write_text("userId,movieId,rating\n1,7,4\n")
+    movies = 'movieId,title,genres\r\n5,Heat,Crime\r\n7,"Good, the Bad",Western|Crime\r\n'
+    (tmp_path / "movies.csv").write_text(movies, encoding="utf-8-sig")
+    assert movielens.load_batches(ratings)[0].genres.tolist() == [1, 0]
+    (tmp_path / "movies.csv").write_text(movies.replace(",", ";"))
+    with pytest.raises(ValueError, match=r"movies\.csv, line 2"):
+        movielens.load_batches(ratings)

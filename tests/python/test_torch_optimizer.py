@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, tensor
@@ -110,6 +111,28 @@ def test_one_gradient_that_is_not_finite_changes_no_table(open_table):
     assert (len(first.table), len(second.table)) == (0, 0)
 
 
+def test_the_gradient_of_an_empty_bag_may_be_anything(open_table):
+    bag = EmbeddingBag(open_table(**spec("sgd")), "sum")
+    optimizer, before = Optimizer(bag), rows_of(bag.table)
+    (bag(tensor([1]), tensor([0, 0])) / tensor([[0], [1]])).nan_to_num().sum().backward()
+    optimizer.step()
+    assert_close(rows_of(bag.table)[1], before[1] - 0.1)
+
+
+def test_a_failed_step_leaves_no_scale_behind(serve):
+    node = serve(**spec("sgd"))
+    module, other = Embedding(node.connect()), node.connect()
+    optimizer, scaler, before = Optimizer(module), torch.amp.GradScaler("cpu"), rows_of(other)
+    scaler.scale(module(tensor([0])).sum()).backward()
+    other.restore(other.checkpoint().id)
+    with pytest.raises(embank.RolledBack):
+        scaler.step(optimizer)
+    module.table.reconnect()
+    scaler.scale(module(tensor([0])).sum()).backward()
+    scaler.step(optimizer)
+    assert_close(rows_of(other)[0], before[0] - 0.1)
+
+
 def test_an_update_too_large_for_one_request_still_takes_one_step(serve, monkeypatch):
     monkeypatch.setattr(_optimizer, "PIECE_BYTES", 100)
     table = serve(**spec()).connect()
@@ -172,11 +195,14 @@ def test_a_file_keeps_its_checkpoints_until_it_is_replaced(open_table, tmp_path)
 def test_a_failed_save_or_load_loses_nothing(open_table, tmp_path):
     table, path = open_table(**spec()), tmp_path / "run.pt"
     trainer = Trainer(table)
-    save(path, trainer.model)
+    save(path, trainer.model, step=np.int64(3))
     trainer.train(range(2))
     rows = rows_of(table)
     with pytest.raises(FileNotFoundError):
         save(tmp_path / "absent" / "run.pt", trainer.model)
+    trainer.steppers[2].unloadable = tmp_path
+    with pytest.raises(embank.InvalidArgument, match="PosixPath"):
+        save(path, trainer.model, *trainer.steppers)
     (checkpoint,) = table.checkpoints()
     with pytest.raises(RuntimeError, match="size mismatch"):
         load(path, nn.Sequential(EmbeddingBag(table), nn.Linear(3, 2)))
@@ -188,5 +214,5 @@ def test_a_failed_save_or_load_loses_nothing(open_table, tmp_path):
     table.delete_checkpoint(checkpoint.id)
     with pytest.raises(embank.NotFound, match=checkpoint.id):
         load(path, trainer.model)
-    load(path, trainer.model, restore=False)
+    assert load(path, trainer.model, restore=False) == 3
     assert torch.equal(rows_of(table), rows)

@@ -10,7 +10,8 @@ use embank_api::{Code, Context, Error, Result, ensure};
 use super::array::Array;
 use super::safetensors::Tensors;
 use super::{
-    Column, Container, IDS, OPTIMIZER_KEY, STATE, VALUES, fault, npy, optimizer_name, parquet, state_width,
+    Column, Container, Counted, IDS, OPTIMIZER_KEY, STATE, VALUES, fault, npy, optimizer_name, parquet,
+    state_width,
 };
 
 const NAMES_SHOWN: usize = 12;
@@ -91,19 +92,6 @@ impl<T> Part<T> {
     }
 }
 
-struct RowNumbers(u64);
-
-impl Column<i64> for RowNumbers {
-    fn rows(&self) -> u64 {
-        self.0
-    }
-
-    fn read(&mut self, first: u64, rows: usize, out: &mut Vec<i64>) -> Result<()> {
-        out.extend((first as i64..).take(rows));
-        Ok(())
-    }
-}
-
 /// One file's parts, which all have the same number of rows.
 pub struct Input {
     pub ids: Part<i64>,
@@ -166,7 +154,7 @@ impl Input {
         let ids = match (ids, &selection.ids_file) {
             (Some(ids), _) => ids,
             (None, Some(path)) => Part::new(path.display().to_string(), lone_ids(path))?,
-            (None, None) => Part::new(file.to_string(), Ok(Box::new(RowNumbers(rows))))?,
+            (None, None) => Part::new(file.to_string(), Ok(Box::new(Counted { start: 0, step: 1, rows })))?,
         };
         let state_rows = state.as_ref().map(|state: &Part<f32>| (&state.place, state.column.rows()));
         for (place, count) in state_rows.into_iter().chain([(&ids.place, ids.column.rows())]) {

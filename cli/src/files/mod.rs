@@ -42,6 +42,27 @@ trait Column<T>: Send {
     fn read(&mut self, first: u64, rows: usize, out: &mut Vec<T>) -> Result<()>;
 }
 
+/// Evenly spaced ids, all within int64.
+#[derive(Clone, Copy)]
+struct Counted {
+    start: i64,
+    step: i64,
+    rows: u64,
+}
+
+impl Column<i64> for Counted {
+    fn rows(&self) -> u64 {
+        self.rows
+    }
+
+    fn read(&mut self, first: u64, rows: usize, out: &mut Vec<i64>) -> Result<()> {
+        out.extend(
+            (first as i64..).take(rows).map(|row| self.start.wrapping_add(self.step.wrapping_mul(row))),
+        );
+        Ok(())
+    }
+}
+
 fn block_rows(width: usize) -> usize {
     BLOCK_NUMBERS.div_ceil(width)
 }

@@ -1,3 +1,4 @@
+import math
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -62,7 +63,7 @@ class Optimizer(torch.optim.Optimizer):
         if rows not in self._tables:
             super().add_param_group({**options, "params": [rows.parameter], "lr": lr})
             self._tables.append(rows)
-            rows.settlers.append(weakref.WeakMethod(self._settle))
+            rows.settlers.append(weakref.WeakMethod(self._settle_to_read))
         elif self.param_groups[self._tables.index(rows)]["lr"] != lr:
             raise InvalidArgument(f"table {rows.table.name} is in two groups with different learning rates")
 
@@ -75,10 +76,13 @@ class Optimizer(torch.optim.Optimizer):
         for rows in self._tables:
             rows.clear()
 
+    def _settle_to_read(self) -> None:
+        """`GradScaler` and clipping read each `grad` several times, and only the first need ask the ranks."""
+        if not self._has_settled or any(rows.fresh for rows in self._tables):
+            self._settle()
+
     def _settle(self) -> None:
         """Brings in this rank's new gradients and the other ranks'."""
-        if self._has_settled and not any(rows.fresh for rows in self._tables):
-            return
         new = [rows.fresh for rows in self._tables]
         if self._ranks.count > 1:
             own = [Gradient.join(parts) if parts else None for parts in new]
@@ -89,7 +93,7 @@ class Optimizer(torch.optim.Optimizer):
             ]
         for rows, parts in zip(self._tables, new, strict=True):
             rows.fresh, rows.settled = [], rows.settled + parts
-        self._has_settled = True
+        self._has_settled = any(rows.settled for rows in self._tables)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step for each id, on the sum of its gradients. They are used up, even if it fails."""
@@ -97,11 +101,17 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._settle()
-        gradients = [Gradient.join(rows.settled) if rows.settled else None for rows in self._tables]
-        self.zero_grad()
-        if not getattr(self, "found_inf", False):
-            self._ranks.finish_together(lambda: self._send(gradients))
+        try:
+            self._settle()
+            gradients = [Gradient.join(rows.settled) if rows.settled else None for rows in self._tables]
+            self.zero_grad()
+            if not getattr(self, "found_inf", False):
+                self._ranks.finish_together(lambda: self._send(gradients))
+        except BaseException:
+            # `GradScaler` takes these back only after a success, and would multiply a stale scale in.
+            for name in ("grad_scale", "found_inf"):
+                vars(self).pop(name, None)
+            raise
         return loss
 
     def _send(self, gradients: list[Gradient | None]) -> None:
@@ -114,10 +124,7 @@ class Optimizer(torch.optim.Optimizer):
             if scale is not None:
                 gradient.rows.div_(scale.to(gradient.rows.device))
             step = steps[rows.parameter] = self.state[rows.parameter].get("step", 0) + 1
-            pieces = self._pieces(rows.table, gradient)
-            # A table refuses these itself, but another table, rank or piece would already have stepped.
-            if max(len(gradients), self._ranks.count, len(pieces)) > 1 and not _is_finite(gradient):
-                raise InvalidArgument(f"the gradient of table {rows.table.name} isn't finite")
+            pieces = self._pieces(rows.table, _finite(rows.table, gradient))
             updates += [(rows.table, *piece, float(group["lr"]), step) for piece in pieces]
         update_all(updates)
         for parameter, step in steps.items():
@@ -145,6 +152,12 @@ class Optimizer(torch.optim.Optimizer):
         raise TypeError("embank.torch.Optimizer can't be pickled or copied; save its state_dict()")
 
 
-def _is_finite(gradient: Gradient) -> bool:
-    # An extreme is NaN if any number is, and this makes no mask.
-    return gradient.rows.numel() == 0 or bool(torch.stack(gradient.rows.aminmax()).isfinite().all())
+def _finite(table: Table, gradient: Gradient) -> Gradient:
+    """The table would refuse it too, but another table, rank or piece might already have stepped."""
+    if math.isfinite(gradient.rows.sum()):
+        return gradient
+    # As in PyTorch, the gradient of padding or an empty bag may be anything.
+    gradient = gradient.of_ids(torch.ones_like(gradient.batch.ids, dtype=torch.bool))
+    if not gradient.rows.isfinite().all():
+        raise InvalidArgument(f"the gradient of table {table.name} isn't finite")
+    return gradient

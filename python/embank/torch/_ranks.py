@@ -70,6 +70,9 @@ class Ranks:
             counts.append((1, len(batch.ids), len(gradient.rows)))
             arrays += [batch.ids, batch.offsets, batch.weights, gradient.rows]
         all_counts = [gathered.tolist() for gathered in self._gather(torch.tensor(counts))]
+        averaged: list[list[Gradient]] = [[] for _ in own]
+        if not any(present for rank in all_counts for present, _, _ in rank):
+            return averaged
         # In 4-byte words: every table's arrays travel in one message.
         sizes = [
             [
@@ -81,8 +84,6 @@ class Ranks:
         message = torch.cat([array.to(self._device).flatten().view(torch.int32) for array in arrays])
         longest = max(1, *(sum(map(sum, rank)) for rank in sizes))
         messages = self._gather(torch.nn.functional.pad(message, (0, longest - len(message))))
-
-        averaged: list[list[Gradient]] = [[] for _ in own]
         for message, rank_counts, rank_sizes in zip(messages, all_counts, sizes, strict=True):
             for table, (present, _, bags) in enumerate(rank_counts):
                 left = len(message) - sum(rank_sizes[table])

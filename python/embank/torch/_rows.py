@@ -84,7 +84,7 @@ class Parameter(torch.nn.Parameter):
 
 
 def _own(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.clone()
+    return None if tensor is None else tensor.clone(memory_format=torch.contiguous_format)
 
 
 class _Record(torch.autograd.Function):
@@ -93,7 +93,7 @@ class _Record(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, _: Parameter, lookup: tuple[Rows, Batch, Tensor]) -> Tensor:
         context.rows, batch, values = lookup
-        context.batch = Batch(batch.ids.clone(), _own(batch.offsets), batch.pooling, _own(batch.weights))
+        context.batch = Batch(_own(batch.ids), _own(batch.offsets), batch.pooling, _own(batch.weights))
         return values
 
     @staticmethod

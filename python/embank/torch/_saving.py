@@ -7,6 +7,7 @@ import secrets
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from embank._table import Table
@@ -15,6 +16,12 @@ from embank.torch._modules import tables_in
 from embank.torch._ranks import Ranks
 
 FORMAT = 1
+#: What a pickled NumPy number needs. A scheduler that uses NumPy leaves those in its optimiser.
+_NUMPY_NUMBERS: list[Any] = [
+    np.float64().__reduce__()[0],
+    np.dtype,
+    *(type(np.dtype(code)) for code in "?ilfd"),
+]
 
 
 class Stateful(Protocol):
@@ -37,7 +44,10 @@ def _own(tables: dict[str, Table], ranks: Ranks) -> dict[str, Table]:
 
 def _read(path: Path, mmap: bool = False) -> dict[str, Any]:
     try:
-        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+        # The context takes back all that it is given, even what the program had allowed itself.
+        allowed = torch.serialization.get_safe_globals()
+        with torch.serialization.safe_globals([each for each in _NUMPY_NUMBERS if each not in allowed]):
+            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except (RuntimeError, EOFError, LookupError, pickle.UnpicklingError) as error:
         raise InvalidArgument(f"{path} can't be loaded: {error}") from error
     if not isinstance(saved, dict) or saved.get("embank") != FORMAT:
@@ -53,6 +63,8 @@ def _write(path: Path, saved: dict[str, Any]) -> None:
             torch.save(saved, file)
             file.flush()
             os.fsync(file.fileno())
+        # A state that `load` would refuse mustn't replace a good file.
+        _read(draft, mmap=True)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

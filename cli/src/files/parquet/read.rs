@@ -9,7 +9,7 @@ use parquet::data_type::{DataType, DoubleType, FixedLenByteArrayType, FloatType,
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::schema::types::ColumnDescPtr;
 
-use crate::files::{Column, Container, as_id, block_rows, fault};
+use crate::files::{Column, Container, Counted, as_id, block_rows, fault};
 
 const DAMAGED: &str = "the Parquet file can't be read";
 
@@ -39,6 +39,20 @@ impl Columns {
 
     fn leaves(&self) -> &[ColumnDescPtr] {
         self.0.metadata().file_metadata().schema_descr().columns()
+    }
+
+    /// pandas keeps an index of evenly spaced integers only in its metadata.
+    fn pandas_range(&self) -> Option<(String, Counted)> {
+        let notes: serde_json::Value = serde_json::from_str(&self.metadata("pandas")?).ok()?;
+        let index = &notes["index_columns"][0];
+        let (start, stop, step) =
+            (index["start"].as_i64()?, index["stop"].as_i64()?, index["step"].as_i64()?);
+        let holds = step != 0 && (stop > start) == (step > 0);
+        let rows = if holds { stop.abs_diff(start).div_ceil(step.unsigned_abs()) } else { 0 };
+        // That is pandas' name for a stored index that has none. Plain row numbers aren't worth listing.
+        let name = index["name"].as_str().or(((start, step) != (0, 1)).then_some("__index_level_0__"))?;
+        let is_free = self.leaves().iter().all(|leaf| name_of(leaf) != name);
+        is_free.then(|| (name.into(), Counted { start, step, rows }))
     }
 
     fn find(&self, name: &str) -> Result<(usize, &ColumnDescPtr)> {
@@ -103,10 +117,13 @@ fn signedness(leaf: &ColumnDescPtr) -> Option<bool> {
 
 impl Container for Columns {
     fn names(&self) -> Vec<String> {
-        self.leaves().iter().map(name_of).collect()
+        self.leaves().iter().map(name_of).chain(self.pandas_range().map(|(name, _)| name)).collect()
     }
 
     fn ids(&self, name: &str) -> Result<Box<dyn Column<i64>>> {
+        if let Some((_, range)) = self.pandas_range().filter(|(index, _)| index == name) {
+            return Ok(Box::new(range));
+        }
         let (index, leaf) = self.find(name)?;
         let refusal = |hint: &str| fault(format!("it is {}, but ids must be integers{hint}", describe(leaf)));
         Ok(match (leaf.physical_type(), signedness(leaf).filter(|_| leaf.max_rep_level() == 0)) {
