@@ -154,8 +154,9 @@ impl Plan {
     }
 }
 
-/// Refuses shards that would be killed for memory once their caches fill.
-pub fn check_fits(tables: &[TableConfig]) -> Result<()> {
+/// Refuses shards that would be killed for memory once their caches fill. Gives the bytes that the
+/// limit leaves.
+pub fn check_fits(tables: &[TableConfig]) -> Result<u64> {
     let mut needed = PROCESS_BYTES;
     for TableConfig { table, placement, .. } in tables {
         let shards = if matches!(placement, Placement::All) { table.spec.shards } else { 1 };
@@ -169,7 +170,7 @@ pub fn check_fits(tables: &[TableConfig]) -> Result<()> {
         needed.div_ceil(1 << 20),
         limit >> 20
     );
-    Ok(())
+    Ok(limit - needed)
 }
 
 /// The lowest limit of our cgroup and those above it, in either version. A container sees its own

@@ -10,7 +10,8 @@ KERNEL(screen) {
   u64 hash = key_of(a.missed_ids[a.window_first + number] ^ a.salt);
   u16 &ghost = a.ghosts[place_in(hash, a.capacity)], print = hash | 1;
   if (ghost == print) a.screened[atomicAdd(&a.counters->victims, 1u)] = number;
-  ghost = print;
+  // Not always, or two ids with one place could push each other out for ever.
+  if (ghost == 0 || key_of(hash + a.ticket) % 4 != 0) ghost = print;
 }
 
 // Moves staged rows into freed slots: `candidates[i]` into `victims[i]`, a group for each.

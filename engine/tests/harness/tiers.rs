@@ -49,7 +49,7 @@ pub fn a_scan_leaves_the_hot_rows(tier: &str) {
         others.chunks(50).for_each(|ids| _ = misses_of(&table, tier, ids));
         let misses = misses_of(&table, tier, hot);
         // It still takes rows that keep coming.
-        warm(&table, tier, &others[..300]);
+        warm(&table, tier, &others[10_000..10_300]);
         misses
     };
     let misses = ["frequency", "lru"].map(misses_after_a_scan);
