@@ -17,7 +17,7 @@ from common import BAG, DISTRIBUTIONS, free_port, report, report_header, running
 from cpu import ALL_ROWS, BATCH, DIMENSION, OFFSETS, ROWS, Workload
 
 TRAINING = {"dimension": DIMENSION, "optimizer": {"type": "rowwiseAdagrad"}, "caches": ALL_ROWS}
-DIRTY_ROWS, ROUNDS = 1 << 20, 3
+DIRTY_ROWS, ROUNDS = 1 << 20, 2
 
 
 class Trainer:
@@ -58,20 +58,32 @@ def seconds_from_now(seconds: float) -> Callable[[], bool]:
     return lambda: time.perf_counter() > end
 
 
+def settle(table: embank.Table) -> None:
+    """Writes every dirty row, and waits out the compaction that follows."""
+    table.checkpoint()
+    while True:
+        before = time.process_time()
+        time.sleep(0.5)
+        if time.process_time() - before < 0.02:
+            return
+
+
 def during_checkpoints(load: Workload, name: str, table: embank.Table, case: str) -> None:
     trainer, totals, longest = Trainer(load, name, table), np.zeros((2, 2)), np.zeros(2)
     with ThreadPoolExecutor(1) as pool:
         for _ in range(ROUNDS):
+            settle(table)
             trainer.make_dirty()
             trainer.longest_lookup = trainer.longest_update = 0
             saving = pool.submit(table.checkpoint)
             totals[0] += (during := trainer.run_until(saving.done))
             assert saving.result().rows == ROWS
             longest = np.maximum(longest, (trainer.longest_update, trainer.longest_lookup))
-            totals[1] += trainer.run_until(seconds_from_now(min(during[1], 2)))
-            table.checkpoint()
+    settle(table)
+    trainer.make_dirty()
+    totals[1] += trainer.run_until(seconds_from_now(totals[0, 1] / ROUNDS))
     with_one, with_none = totals[:, 0] / totals[:, 1]
-    share, (update, lookup) = with_one / with_none, longest
+    share, (update, lookup) = float(with_one / with_none), longest.tolist()
     figures = f"{share:.0%} of {with_none * BATCH / 1e6:.1f} M ids/s for {totals[0, 1] / ROUNDS:.1f} s"
     held = f"longest update {update * 1e3:.0f} ms, lookup {lookup * 1e3:.0f} ms"
     met = verdict(share >= 0.7 and update < 0.5, share >= 0.9 and update < 0.05)

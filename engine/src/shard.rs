@@ -374,6 +374,10 @@ impl Core {
     pub fn check_writable(&self, writer: &Writer) -> Result<()> {
         self.check_sound()?;
         ensure!(!writer.closed, Unavailable, "the shard is stopping");
+        // A cut has to hurry once the next is in sight, since writers would have to wait for it.
+        if self.journal.bytes_since_cut() < self.config.tuning.journal_bytes / 2 {
+            self.stack.host.note_write();
+        }
         self.stack.host.check_writable()
     }
 

@@ -96,9 +96,6 @@ fn options(cache: &Cache, in_partitions: bool) -> Options {
     options.set_max_open_files(4096);
     options.set_log_level(LogLevel::Warn);
     options.set_keep_log_file_num(1);
-    if std::env::var("X_LOW").is_ok() {
-        rocksdb::Env::new().unwrap().lower_thread_pool_cpu_priority();
-    }
     options
 }
 
@@ -250,6 +247,12 @@ impl Store {
         let (stored, expected) = (value.len(), self.row_bytes);
         ensure!(stored == expected, Corrupt, "a stored row has {stored} bytes instead of {expected}");
         Ok(value)
+    }
+
+    /// A cut ends sooner, and holds up less, if the compaction that its files call for comes after it.
+    pub fn put_off_compaction(&self, is_put_off: bool) {
+        let files = if is_put_off { 2 * COMPACT_AT_FILES } else { COMPACT_AT_FILES }.to_string();
+        let _ = self.db().map(|db| db.set_options(&[("level0_file_num_compaction_trigger", &files)]));
     }
 
     /// Whether compaction must catch up before more is ingested.

@@ -61,9 +61,3 @@ pub fn reopen_direct(file: &File, writable: bool) -> io::Result<File> {
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
     OpenOptions::new().read(true).write(writable).custom_flags(libc::O_DIRECT).open(path)
 }
-
-/// Lets the calling thread have mostly the CPU time that others leave. Linux keeps this for each thread.
-pub fn yield_to_requests() {
-    // SAFETY: the call touches none of our memory.
-    unsafe { libc::nice(10) };
-}

@@ -1,9 +1,10 @@
 use std::num::NonZero;
-use std::sync::{OnceLock, mpsc};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
 use embank_api::Result;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 /// RocksDB reads one block at a time, so its queue depth comes from threads.
@@ -91,27 +92,46 @@ impl Pool {
         };
         let helper_count =
             helpers.current_num_threads().min((parts.len() - 1).div_ceil(self.parts_per_helper));
-        let remaining = Mutex::new(parts.into_iter());
-        let take_turns = || std::iter::from_fn(|| remaining.lock().next()).map(&work);
-        helpers.in_place_scope(|scope| {
-            let (sender, results) = mpsc::channel();
-            for sender in std::iter::repeat_n(sender, helper_count) {
-                scope.spawn(move |_| take_turns().for_each(|result| drop(sender.send(result))));
+        let mut awaited = parts.len();
+        let (remaining, (sender, results)) = (Mutex::new(parts.into_iter()), mpsc::channel());
+        let attempt = |part| catch_unwind(AssertUnwindSafe(|| work(part)));
+        let take_turns = || std::iter::from_fn(|| remaining.lock().next()).map(attempt);
+        let help = || take_turns().for_each(|result| drop(sender.send(result)));
+        with_helpers(helpers, helper_count, &help, || {
+            let mut own = take_turns();
+            let mut patience = None;
+            while awaited > 0 {
+                let result = match results.try_recv().ok().or_else(|| own.next()) {
+                    Some(result) => result,
+                    // The last parts are nearly done, and waking from sleep would take longer than they do.
+                    None if patience.get_or_insert_with(Instant::now).elapsed() < SPIN_TIME => continue,
+                    None => results.recv().expect("the sender outlives this"),
+                };
+                done(result.unwrap_or_else(|panic| resume_unwind(panic)));
+                awaited -= 1;
             }
-            for result in take_turns() {
-                done(result);
-                results.try_iter().for_each(&mut done);
-            }
-            // The last parts are nearly done, and waking from sleep would take longer than they do.
-            let patience = Instant::now() + SPIN_TIME;
-            while Instant::now() < patience {
-                match results.try_recv() {
-                    Ok(result) => done(result),
-                    Err(mpsc::TryRecvError::Empty) => std::hint::spin_loop(),
-                    Err(mpsc::TryRecvError::Disconnected) => break,
-                }
-            }
-            results.into_iter().for_each(done);
         });
     }
+}
+
+/// Runs `own`, and `help` on those helpers that wake before it ends. A scope of rayon's would wait
+/// for every one of them, which takes milliseconds while other threads have the cores.
+#[allow(unsafe_code)]
+fn with_helpers(helpers: &ThreadPool, count: usize, help: &(dyn Fn() + Sync), own: impl FnOnce()) {
+    type Help = &'static (dyn Fn() + Sync);
+    struct Closing(Arc<RwLock<Option<Help>>>);
+    impl Drop for Closing {
+        fn drop(&mut self) {
+            *self.0.write() = None;
+        }
+    }
+    // SAFETY: helpers use the reference only under the lock, and `Closing` takes it away before this
+    // function returns or unwinds.
+    let gate = Closing(Arc::new(RwLock::new(Some(unsafe {
+        std::mem::transmute::<&(dyn Fn() + Sync), Help>(help)
+    }))));
+    for gate in std::iter::repeat_n(gate.0.clone(), count) {
+        helpers.spawn(move || gate.read().iter().for_each(|help| help()));
+    }
+    own();
 }

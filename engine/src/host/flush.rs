@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use embank_api::Result;
 
+use super::queue::Run;
 use super::{Host, Tiers};
 use crate::Moment;
 
@@ -13,20 +14,28 @@ pub(super) const COMPACTION_PAUSE: Duration = Duration::from_millis(20);
 /// Short holds of the lock let lookups through during a sweep.
 const SWEEP_ROWS: usize = 2048;
 /// While writes go on, a sweep rests this many times as long as it has kept them out.
-const REST_PER_WORK: u32 = 8;
+const REST_PER_WORK: u32 = 16;
+/// After a cut, so that its commit doesn't wait behind a compaction.
+const COMPACTION_DELAY: Duration = Duration::from_secs(2);
 const WRITER_GONE_AFTER: Duration = Duration::from_millis(50);
 
 impl Host {
     /// Writes sealed runs in order, until [`Self::stop_flusher`].
     pub fn run_flusher(&self) {
-        if std::env::var("X_NICE").is_ok() {
-            crate::system::yield_to_requests();
-        }
         let mut flusher = self.flusher.lock();
         while !flusher.stopped {
+            if self.tiers.read().queue.is_in_cut() {
+                flusher.compacts_at = flusher.compacts_at.map(|_| Instant::now() + COMPACTION_DELAY);
+            } else if flusher.compacts_at.take_if(|time| *time <= Instant::now()).is_some() {
+                parking_lot::MutexGuard::unlocked(&mut flusher, || self.store.put_off_compaction(false));
+                continue;
+            }
             let oldest = self.tiers.read().queue.oldest_sealed().cloned();
             let Some(run) = oldest else {
-                self.queue_changed.wait(&mut flusher);
+                match flusher.compacts_at {
+                    Some(time) => _ = self.queue_changed.wait_until(&mut flusher, time),
+                    None => self.queue_changed.wait(&mut flusher),
+                }
                 continue;
             };
             let outcome = parking_lot::MutexGuard::unlocked(&mut flusher, move || {
@@ -70,25 +79,45 @@ impl Host {
 
     pub fn wait_to_sweep(&self) -> Result<()> {
         self.flusher.lock().check()?;
-        // The queue's room is left to writers, which can't wait.
-        self.wait_until(|queue| queue.oldest_sealed().is_none())
+        // The queue's room is left to writers, while there are any.
+        self.wait_until(|queue| {
+            queue.oldest_sealed().is_none() || queue.has_room_for_marked() && !self.is_being_written()
+        })
+    }
+
+    /// Writers hand marked rows over under the lock, and taking new pages would be most of that time.
+    fn make_spare_run(&self) {
+        let tiers = self.tiers.read();
+        let run = tiers.queue.spare_to_make(tiers.memory.marked());
+        drop(tiers);
+        run.map(Run::ready).into_iter().for_each(|run| self.edit(|tiers| tiers.queue.keep_spare(run)));
+    }
+
+    /// Makes a sweep go gently for a moment.
+    pub fn note_write(&self) {
+        *self.last_write.lock() = Instant::now();
+    }
+
+    fn is_being_written(&self) -> bool {
+        self.last_write.lock().elapsed() < WRITER_GONE_AFTER
     }
 
     /// Writes the marked rows, and makes `folder` a copy of the store as of the cut. It may be
     /// called again after a failure. The GPU tier has already handed over its marked rows.
     pub fn finish_cut(&self, folder: &Path) -> Result<()> {
+        self.store.put_off_compaction(true);
+        self.signal(|flusher| flusher.compacts_at = Some(Instant::now() + COMPACTION_DELAY));
         let (mut next, rows) = (Some(0), SWEEP_ROWS.min(self.chunk_rows));
         while let Some(bucket) = next {
+            self.make_spare_run();
             self.wait_to_sweep()?;
             let took;
             (next, took) = self.edit(|Tiers { memory, queue, .. }| {
                 let start = Instant::now();
                 (memory.sweep(bucket, rows, queue), start.elapsed())
             });
-            if self.last_write.lock().elapsed() < WRITER_GONE_AFTER {
-                std::thread::sleep(
-                    took * std::env::var("X_PACE").map_or(REST_PER_WORK, |x| x.parse().unwrap()),
-                );
+            if self.is_being_written() {
+                std::thread::sleep(took * REST_PER_WORK);
             }
         }
         self.edit(|tiers| tiers.queue.seal());

@@ -70,6 +70,8 @@ struct FlusherState {
     trouble: Option<Error>,
     /// Why the cut in progress can't end. It keeps trying too.
     cut_trouble: Option<Error>,
+    /// Set while compaction is put off.
+    compacts_at: Option<Instant>,
     stopped: bool,
 }
 
@@ -159,8 +161,12 @@ impl Host {
 
     /// Comes before the store gets these ids.
     fn sift(&self, ids: impl Iterator<Item = i64>) {
-        let spent = self.sieve.write().take_if(|sieve| !sieve.add(ids));
-        spent.inspect(|_| self.store.lend_from_cache(0));
+        let mut ids = ids.peekable();
+        while ids.peek().is_some() && self.sieve.read().is_some() {
+            // Short holds of the lock let lookups through.
+            let spent = self.sieve.write().take_if(|sieve| !sieve.add(ids.by_ref().take(4096)));
+            spent.inspect(|_| self.store.lend_from_cache(0));
+        }
     }
 
     fn count(&self, ids: usize, misses: usize) {
@@ -209,7 +215,6 @@ impl Host {
 
     /// Back-pressure on a write that has begun. It must finish, so trouble lets it through.
     pub fn wait_for_room(&self) {
-        *self.last_write.lock() = Instant::now();
         if self.has_room() {
             return;
         }

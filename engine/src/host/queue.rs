@@ -8,7 +8,7 @@ use embank_api::key::Key;
 use embank_api::plan::{QUEUE_ENTRY_BYTES, SEALED_RUNS};
 
 use crate::memory::{Dirt, Spill};
-use crate::slab::Slab;
+use crate::slab::{Slab, prefetch_row};
 
 const DELETED: u32 = u32::MAX;
 
@@ -30,6 +30,12 @@ impl Run {
             width,
             used: 0,
         }
+    }
+
+    /// Takes its pages now, so that no writer has to.
+    pub fn ready(mut self) -> Self {
+        self.numbers.iter_mut().step_by(1024).for_each(|number| *number = 1.0);
+        self
     }
 
     fn is_full(&self) -> bool {
@@ -61,7 +67,13 @@ impl Run {
         let mut entries: Vec<_> =
             self.positions.iter().map(|(&id, &position)| (Key::of(id), position)).collect();
         entries.sort_unstable_by_key(|entry| entry.0);
-        entries.into_iter().map(move |(key, position)| (key, self.row(position)))
+        (0..entries.len()).map(move |at| {
+            entries
+                .get(at + 8)
+                .and_then(|ahead| self.row(ahead.1))
+                .inspect(|row| prefetch_row(row.as_ptr(), row.len()));
+            (entries[at].0, self.row(entries[at].1))
+        })
     }
 }
 
@@ -74,6 +86,8 @@ pub struct Queue {
     /// During a cut, what was written after it, oldest first. This must not reach RocksDB before
     /// the cut's copy of RocksDB is made.
     held: Option<Vec<Run>>,
+    /// An empty run that a cut keeps at hand.
+    spare: Option<Run>,
     version: u64,
     retired: u64,
 }
@@ -81,7 +95,16 @@ pub struct Queue {
 impl Queue {
     pub fn new(width: usize, run_bytes: usize) -> Self {
         let run_rows = run_bytes.div_ceil(width * size_of::<f32>() + QUEUE_ENTRY_BYTES as usize);
-        Self { width, run_rows, sealed: VecDeque::new(), open: None, held: None, version: 0, retired: 0 }
+        Self {
+            width,
+            run_rows,
+            sealed: VecDeque::new(),
+            open: None,
+            held: None,
+            spare: None,
+            version: 0,
+            retired: 0,
+        }
     }
 
     fn newest_first(&self) -> impl Iterator<Item = &Run> {
@@ -99,7 +122,7 @@ impl Queue {
     }
 
     fn add(&mut self, dirt: Dirt, add: impl FnOnce(&mut Run)) {
-        let new = || Run::new(self.run_rows, self.width);
+        let mut new = || self.spare.take().unwrap_or_else(|| Run::new(self.run_rows, self.width));
         if let Some(held) = self.held.as_mut().filter(|_| dirt == Dirt::Dirty) {
             if held.last().is_none_or(Run::is_full) {
                 held.push(new());
@@ -163,12 +186,22 @@ impl Queue {
         self.held = Some(Vec::new());
     }
 
+    /// A new run, if that many marked rows would use much of one and there is none to spare.
+    pub fn spare_to_make(&self, marked: usize) -> Option<Run> {
+        (self.spare.is_none() && marked > self.run_rows / 2).then(|| Run::new(self.run_rows, self.width))
+    }
+
+    pub fn keep_spare(&mut self, run: Run) {
+        self.spare = Some(run);
+    }
+
     pub fn is_in_cut(&self) -> bool {
         self.held.is_some()
     }
 
     /// All that the cut needs is in the store by now, so no run is open.
     pub fn end_cut(&mut self) {
+        self.spare = None;
         if let Some(mut held) = self.held.take() {
             assert!(self.open.is_none(), "a marked row outlived the sweep");
             self.open = held.pop_if(|run| !run.is_full());

@@ -98,6 +98,10 @@ impl MemoryTier {
         self.evictions
     }
 
+    pub fn marked(&self) -> usize {
+        self.marked
+    }
+
     pub fn unwritten(&self) -> usize {
         self.unwritten
     }
