@@ -30,6 +30,8 @@ use crate::{Folder, LocalCheckpoint, ShardConfig};
 
 /// Prefetches that may wait. One that is further behind would come too late to help.
 const PREFETCH_BACKLOG: usize = 4;
+/// Replaying a change to a row takes as long as this much journal does. A pooled update has less.
+const BYTES_PER_CHANGE: u64 = 26;
 const PREFETCH_IDS: usize = 1 << 22;
 
 /// An open shard. Every method blocks, and may be called from many threads.
@@ -375,15 +377,21 @@ impl Core {
         self.check_sound()?;
         ensure!(!writer.closed, Unavailable, "the shard is stopping");
         // A cut has to hurry once the next is in sight, since writers would have to wait for it.
-        if self.journal.bytes_since_cut() < self.config.tuning.journal_bytes / 2 {
+        let is_logged = self.config.table.spec.durability == Durability::Journal;
+        if !is_logged || self.replay_work() < self.config.tuning.journal_bytes / 2 {
             self.stack.host.note_write();
         }
         self.stack.host.check_writable()
     }
 
     pub fn is_trim_due(&self) -> bool {
-        self.journal.bytes_since_cut() + self.stack.imported_bytes.load(Relaxed)
-            >= self.config.tuning.journal_bytes
+        self.replay_work() >= self.config.tuning.journal_bytes
+    }
+
+    /// What a crash would have to replay of the time since the last cut, in bytes of journal.
+    fn replay_work(&self) -> u64 {
+        let bytes = self.journal.bytes_since_cut() + self.stack.imported_bytes.load(Relaxed);
+        bytes.max(self.stack.changes.load(Relaxed) * BYTES_PER_CHANGE)
     }
 
     /// Runs a step that can't be undone halfway. If it fails or panics, the shard stops serving.

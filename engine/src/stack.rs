@@ -28,6 +28,8 @@ pub struct Stack {
     bulk_bytes: usize,
     /// In files that the journal has pinned since the last cut.
     pub imported_bytes: AtomicU64,
+    /// How often a row was changed since then.
+    pub changes: AtomicU64,
     /// What the start found out about IO, in words.
     pub paths: BTreeMap<String, String>,
 }
@@ -75,8 +77,15 @@ impl Stack {
                 .map(|ssd| ("ssd", ssd.capacity)),
         ];
         let limit = limits.into_iter().flatten().min_by_key(|limit| limit.1);
-        let mut stack =
-            Self { gpu, host, limit, bulk_bytes: config.tuning.bulk_bytes, imported_bytes: 0.into(), paths };
+        let mut stack = Self {
+            gpu,
+            host,
+            limit,
+            bulk_bytes: config.tuning.bulk_bytes,
+            imported_bytes: 0.into(),
+            changes: 0.into(),
+            paths,
+        };
         stack.check_fits()?;
         stack.warm_up(config, plan).map(|()| stack)
     }
@@ -195,6 +204,7 @@ impl Stack {
     fn on_host(&self, ids: &[i64], apply: impl Fn(Range<usize>) -> Result<()>) -> Result<()> {
         let host = &self.host;
         for range in chunks(ids.len(), self.chunk_rows()) {
+            self.changes.fetch_add(range.len() as u64, Relaxed);
             host.wait_for_room();
             match &self.gpu {
                 Some(gpu) => gpu.bypass(host, &ids[range.clone()], || apply(range))?,
@@ -223,6 +233,7 @@ impl Stack {
     /// Fixes the contents of a cut, and gives its number of rows. No write is under way.
     pub fn begin_cut(&self) -> u64 {
         self.imported_bytes.store(0, Relaxed);
+        self.changes.store(0, Relaxed);
         self.gpu.as_ref().map_or_else(|| self.host.begin_cut(), |gpu| gpu.begin_cut(&self.host))
     }
 

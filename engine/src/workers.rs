@@ -8,7 +8,7 @@ use parking_lot::{Mutex, RwLock};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 /// RocksDB reads one block at a time, so its queue depth comes from threads.
-const READ_THREADS: usize = 32;
+const READ_THREADS: usize = 48;
 /// Below this many numbers a part is done sooner than a sleeping thread wakes.
 const MIN_NUMBERS_PER_THREAD: usize = 1 << 17;
 const SPIN_TIME: Duration = Duration::from_micros(200);
