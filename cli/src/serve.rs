@@ -112,12 +112,13 @@ impl Serve {
                 });
             }
         }
-        crate::plan::check_fits(&tables)?;
+        let spare_memory = crate::plan::check_fits(&tables)?;
         let place = format!("--listen {}", self.listen);
         let listen = self.listen.to_socket_addrs().or_code(Code::InvalidConfig, &place)?.next();
         embank_node::serve(ServerConfig {
             listen: listen.ok_or_else(|| Code::InvalidConfig.error(format!("{place} names no address")))?,
             tables,
+            spare_memory,
             tokens: Tokens {
                 admin: options.token,
                 write: token("EMBANK_WRITE_TOKEN"),

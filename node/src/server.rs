@@ -11,7 +11,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 
 pub use crate::http::Tls;
-use crate::http::{Access, App, Listener};
+use crate::http::{Access, App, Budget, Listener};
 use crate::{Table, TableConfig, Tokens};
 
 /// How long requests in flight get to finish after a signal.
@@ -26,11 +26,13 @@ pub struct ServerConfig {
     pub max_connections: usize,
     /// How long a client may keep the node waiting.
     pub client_timeout: Duration,
+    /// What the memory limit leaves beyond the tables' plan. Requests in flight take no more.
+    pub spare_memory: u64,
 }
 
 /// Serves until SIGTERM or SIGINT, or until a shard can go on only by recovering.
 pub async fn serve(config: ServerConfig) -> Result<()> {
-    let ServerConfig { listen, tables, tokens, tls, max_connections, client_timeout } = config;
+    let ServerConfig { listen, tables, tokens, tls, max_connections, client_timeout, spare_memory } = config;
     let guarded = listen.ip().is_loopback() || tokens.admin.is_some();
     ensure!(guarded, InvalidConfig, "listening on {listen}, beyond loopback, needs a token in EMBANK_TOKEN");
     let mut names = BTreeSet::new();
@@ -48,7 +50,7 @@ pub async fn serve(config: ServerConfig) -> Result<()> {
     // Listening comes first, so that probes are answered during a long recovery or restore.
     let mut reloads = JoinSet::new();
     let access = Access::load(tokens, &mut reloads).await?;
-    let app = Arc::new(App::new(names.into_iter(), access, client_timeout));
+    let app = Arc::new(App::new(names.into_iter(), access, Budget::new(spare_memory, client_timeout)));
     let listener = Listener { address: listen, tls, max_connections, timeout: client_timeout };
     let handle = Handle::new();
     let mut server = tokio::spawn(listener.start(app.clone(), handle.clone(), &mut reloads).await?);

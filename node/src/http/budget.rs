@@ -13,7 +13,11 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::pace::{Pace, SLOWEST_BYTES_PER_SECOND};
 
+/// The part of the plan's allowance for the process that is meant for requests.
+const LEAST_BYTES: u64 = 16 << 20;
+
 pub struct Budget {
+    total: usize,
     bytes: Arc<Semaphore>,
     timeout: Duration,
 }
@@ -25,13 +29,23 @@ pub struct Counted<T> {
 }
 
 impl Budget {
-    pub fn new(timeout: Duration) -> Self {
-        Self { bytes: Arc::new(Semaphore::new(REQUEST_BYTES as usize)), timeout }
+    /// `spare_memory` is what the process's limit leaves beyond the plan.
+    pub fn new(spare_memory: u64, timeout: Duration) -> Self {
+        let total = spare_memory.saturating_add(LEAST_BYTES).min(REQUEST_BYTES) as usize;
+        Self { total, bytes: Arc::new(Semaphore::new(total)), timeout }
     }
 
     fn take(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
-        let share = self.bytes.clone().try_acquire_many_owned(bytes.try_into().unwrap_or(u32::MAX));
-        share.map_err(|_| Code::Busy.error("too many bytes of requests and replies are in flight"))
+        let mebibytes = self.total >> 20;
+        ensure!(
+            bytes <= self.total,
+            TooLarge,
+            "this needs {bytes} bytes, but the node has {mebibytes} MiB for requests"
+        );
+        let share = self.bytes.clone().try_acquire_many_owned(bytes as u32);
+        share.map_err(|_| {
+            Code::Busy.error(format!("requests and replies in flight would take over {mebibytes} MiB"))
+        })
     }
 
     pub fn count<T>(&self, bytes: usize, allocate: impl FnOnce() -> T) -> Result<Counted<T>> {
@@ -40,6 +54,7 @@ impl Budget {
 
     /// Counts a body as it arrives, so that a length alone takes nothing from others.
     pub async fn read(&self, body: Body, limit: usize) -> Result<Counted<Vec<u8>>> {
+        let limit = limit.min(self.total);
         let fits = |bytes: usize| {
             ensure!(bytes <= limit, TooLarge, "the body is over the limit of {limit} bytes");
             Ok(())
@@ -74,5 +89,20 @@ impl<T: bytemuck::Pod> AsRef<[u8]> for Counted<Vec<T>> {
 impl<T: bytemuck::Pod + Send> From<Counted<Vec<T>>> for Body {
     fn from(counted: Counted<Vec<T>>) -> Self {
         Bytes::from_owner(counted).into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tight_memory_limit_shrinks_the_budget() {
+        let budget = Budget::new(4 << 20, Duration::MAX);
+        let refusal = |bytes| budget.count(bytes, || ()).err().map(|error| error.code);
+        let held = budget.count(15 << 20, || ());
+        assert_eq!([5 << 20, 6 << 20, 21 << 20].map(refusal), [None, Some(Code::Busy), Some(Code::TooLarge)]);
+        drop(held);
+        assert_eq!(refusal(20 << 20), None);
     }
 }

@@ -13,7 +13,6 @@ mod reload;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use axum::extract::{FromRequestParts, RawPathParams, State};
 use axum::http::request::Parts;
@@ -29,7 +28,7 @@ use serde_json::json;
 
 pub use access::{Access, Tokens};
 use access::{Role, require};
-use budget::Budget;
+pub use budget::Budget;
 pub use listener::{Listener, Tls};
 
 use crate::Table;
@@ -45,11 +44,11 @@ pub struct App {
 }
 
 impl App {
-    pub fn new(names: impl Iterator<Item = String>, access: Access, timeout: Duration) -> Self {
+    pub fn new(names: impl Iterator<Item = String>, access: Access, budget: Budget) -> Self {
         Self {
             tables: names.map(|name| (name, OnceLock::new())).collect(),
             access,
-            budget: Budget::new(timeout),
+            budget,
             requests: Default::default(),
         }
     }
