@@ -32,7 +32,12 @@ fn text(description: &str) -> Value {
 
 pub fn all() -> Value {
     let groups = [scalars(), rows(), tables(), checkpoints()];
-    Value::Object(groups.iter().filter_map(Value::as_object).cloned().flatten().collect())
+    groups
+        .iter()
+        .filter_map(Value::as_object)
+        .flatten()
+        .map(|(name, schema)| (name, schema.clone()))
+        .collect()
 }
 
 fn scalars() -> Value {
