@@ -76,7 +76,7 @@ def during_checkpoints(load: Workload, name: str, table: embank.Table, case: str
             trainer.make_dirty()
             trainer.longest_lookup = trainer.longest_update = 0
             saving = pool.submit(table.checkpoint)
-            totals[0] += (during := trainer.run_until(saving.done))
+            totals[0] += trainer.run_until(saving.done)
             assert saving.result().rows == ROWS
             longest = np.maximum(longest, (trainer.longest_update, trainer.longest_lookup))
     settle(table)

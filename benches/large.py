@@ -34,8 +34,8 @@ def ids_of(numbers: Array) -> Array:
 def zipf_numbers(random: np.random.Generator, rows: int) -> Array:
     power = 1 - ZIPF_EXPONENT
     low, high = 0.5**power, (rows + 0.5) ** power
-    ranks: Array = np.rint((low + random.random(BATCH) * (high - low)) ** (1 / power)).astype(np.int64)
-    return ranks.clip(1, rows) - 1
+    ranks = np.rint((low + random.random(BATCH) * (high - low)) ** (1 / power))
+    return np.asarray(ranks.clip(1, rows) - 1, dtype=np.int64)
 
 
 class Watch:

@@ -188,7 +188,8 @@ fn encode_each<T>(
                 Value::Counter(number) => metric.encode_counter::<NoLabelSet, _, f64>(&number, None)?,
                 Value::Gauge(number) => metric.encode_gauge(&number)?,
                 Value::Histogram(Latency { counts, nanoseconds }) => {
-                    let buckets = Vec::from_iter(Latency::BOUNDS.into_iter().chain([f64::INFINITY]).zip(counts));
+                    let buckets =
+                        Vec::from_iter(Latency::BOUNDS.into_iter().chain([f64::INFINITY]).zip(counts));
                     metric.encode_histogram::<NoLabelSet>(
                         nanoseconds as f64 / 1e9,
                         counts.iter().sum(),
