@@ -72,11 +72,18 @@ pub struct Knowledge {
     /// Each shard's birth, once all have met: the epoch number with which it was created. A shard
     /// with another birth has lost its data.
     pub births: Vec<u64>,
+    /// For each shard that came back from the bucket, the epoch in which it last did. A folder from
+    /// before that lacks the writes since.
+    #[serde(default)]
+    pub returns: BTreeMap<u32, u64>,
 }
 
 impl Knowledge {
     pub fn learn(&mut self, other: &Self) {
         self.epoch = other.epoch.clone().max(std::mem::take(&mut self.epoch));
+        for (&shard, &epoch) in &other.returns {
+            self.returns.entry(shard).and_modify(|known| *known = epoch.max(*known)).or_insert(epoch);
+        }
         if self.births.is_empty() {
             self.births = other.births.clone();
         }

@@ -11,7 +11,7 @@ use embank_api::key::shard_range;
 use embank_api::manifest::TableIdentity;
 use embank_api::spec::{RestoreFrom, first_difference};
 use embank_api::status::Knowledge;
-use embank_api::{Code, Context, Result, ensure};
+use embank_api::{Code, Context, Error, Result, ensure};
 use embank_client::RemoteShard;
 use embank_engine::{Folder, Past, Seed};
 use tokio::task::block_in_place;
@@ -67,6 +67,9 @@ impl Origins<'_> {
         pasts.iter().for_each(|past| known.learn(&past.knowledge));
         let told = || format!("shard {shard} has lost its data: its peers know an earlier one in its place");
         if let Some(loss) = folder.loss().or_else(|| (!known.births.is_empty()).then(told)) {
+            if let Some(&birth) = known.births.get(shard as usize) {
+                block_in_place(|| folder.record_birth(birth))?;
+            }
             let first_birth =
                 known.births.first().copied().or(folder.recorded_birth().filter(|_| shard == 0));
             let found = self.newest_own(first_birth).await.map_err(|error| error.within(&loss))?;
@@ -143,7 +146,16 @@ impl Origins<'_> {
         mut known: Knowledge,
     ) -> Result<()> {
         let bucket = self.store.expect("the table was found there").for_table(table);
-        let manifest = bucket.find_manifest(LATEST).await?;
+        let advise = |error: Error| match error.code {
+            Code::Corrupt => {
+                let manifests = format!("{}/checkpoints/", bucket.url());
+                error.code.error(format!(
+                    "{error}; to take an older checkpoint, remove the newest from {manifests}"
+                ))
+            }
+            _ => error,
+        };
+        let manifest = bucket.find_manifest(LATEST).await.map_err(advise)?;
         let (id, had, has) = (&manifest.checkpoint.id, manifest.shards.len(), self.membership.shards);
         if is_same {
             ensure!(
@@ -157,7 +169,7 @@ impl Origins<'_> {
         let pin = bucket.pin(&manifest).await?;
         let seed = self.download(&bucket, table, &manifest, shard, folder).await;
         Pin::release(pin).await;
-        block_in_place(|| folder.recreate(seed?, &known))?;
+        block_in_place(|| folder.recreate(seed.map_err(advise)?, &known))?;
         tracing::warn!("shard {shard} lost its volume, and came back from checkpoint {table}/{id}");
         Ok(())
     }

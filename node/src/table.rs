@@ -172,6 +172,14 @@ impl Table {
     pub(crate) fn admit(&self, seen: Option<u64>) -> Result<u64> {
         let epoch = self.shards.epoch();
         epoch.admit(seen)?;
+        // A node with peers may not have heard of the newest epoch yet, but one with none has.
+        let is_alone = matches!(self.config.placement, Placement::All);
+        let was_issued = |seen| seen <= jiff::Timestamp::now().as_millisecond().unsigned_abs();
+        ensure!(
+            !is_alone || seen.is_none_or(|seen| seen == epoch.number || !was_issued(seen)),
+            RolledBack,
+            "the table runs on older data than when this client connected; reconnect to go on from there"
+        );
         Ok(epoch.number.max(seen.unwrap_or(0)))
     }
 

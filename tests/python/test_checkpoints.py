@@ -15,6 +15,8 @@ from training import ADAGRAD, IDS, assert_rows, contents, flip_a_bit, is_tidy, p
 
 import embank
 
+LONG_AGO = datetime(2001, 1, 1, tzinfo=timezone.utc)
+
 
 def states(table):
     return [checkpoint.state for checkpoint in table.checkpoints()]
@@ -152,27 +154,83 @@ def test_an_outage_of_the_bucket_costs_no_good_checkpoint_and_fills_no_disk(
     assert_rows(embank.open_checkpoint(bucket), expected)
 
 
-def test_a_run_that_a_killed_node_holds_up_fails_and_the_next_one_fires(cluster, store, fail_point, tmp_path):
-    policy = {"objectStore": store, "schedule": "0 3 1 1 *", "deadlineSeconds": 2}
-    first, second = cluster(2, checkpoints=policy)
+def test_a_run_that_a_killed_node_holds_up_fails_and_the_next_one_fires(
+    cluster, manifest, store, fail_point, tmp_path
+):
+    first, second = cluster(2)
     expected = step(first.connect(), 0)
+    manifest(shards=2, checkpoints={"objectStore": store, "schedule": "* * * * *", "deadlineSeconds": 2})
+    first.stop()
     second.variables = fail_point.variables
-    second.stop().start().wait_until_ready()
     fail_point.arm("kill", "put ", skip=1)
-
-    def fire():
-        set_schedule(first.stop(), tmp_path, datetime(2001, 1, 1, tzinfo=timezone.utc))
-
-    listed = lambda: first.request("GET", "/v1/tables/t/checkpoints").json["checkpoints"]  # noqa: E731
-    fire()
+    second.stop().start()
+    set_schedule(first, tmp_path, LONG_AGO)
     second.process.wait(60)
     assert fail_point.reached()
-    eventually(lambda: [c["state"] for c in listed()] == ["failed"])
+
+    def listed():
+        return first.request("GET", "/v1/tables/t/checkpoints").json["checkpoints"]
+
+    eventually(lambda: listed()[0]["state"] == "failed")
     assert "missed its deadline" in listed()[0]["error"]
-    second.kill().start()
-    fire()
-    eventually(lambda: [c["state"] for c in listed()] == ["complete"] * 2)
+    second.start()
+    eventually(lambda: [it["state"] for it in listed()[:2]] == ["complete"] * 2, seconds=150)
     assert_rows(embank.open_checkpoint(listed()[0]["url"]), expected)
+
+
+def test_the_schedule_spares_the_last_checkpoint_from_before_a_shard_went_back(cluster, tmp_path):
+    first, second = cluster(2, durability="checkpoint", checkpoints={"schedule": "0 3 1 1 *", "keep": 1})
+    table = first.connect()
+    expected, saved = step(table, 0), table.checkpoint()
+    step(table, 1)
+    second.kill().start().wait_until_ready()
+    table.reconnect()
+    for _ in range(2):
+        newest = table.status()["lastCheckpoint"]
+        set_schedule(first.stop(), tmp_path, LONG_AGO)
+        eventually(lambda newest=newest: table.status()["lastCheckpoint"] != newest)
+    assert len(table.checkpoints()) == 2
+    table.restore(saved.id)
+    assert_rows(table, expected)
+    last = table.checkpoint()
+    eventually(lambda: table.checkpoints() == [last])
+
+
+def test_a_peer_that_refuses_orders_costs_no_waiting_checkpoint(cluster, bucket, store):
+    bucket.touch()
+    first, second = cluster(2, checkpoints={"objectStore": store, "deadlineSeconds": 1})
+    table = first.connect()
+    expected = step(table, 0)
+    table.checkpoint(name="best", wait=False)
+    eventually(lambda: [(it.state, it.local) for it in table.checkpoints()] == [("failed", True)])
+    with pytest.raises(embank.EmbankError, match="already named"):
+        table.checkpoint(name="best")
+    second.variables = {"EMBANK_TOKEN": "new"}
+    second.stop().start().wait_until_ready()
+    bucket.unlink()
+    first.stop().start().wait_until_ready()
+    # A restart tries the upload at once.
+    time.sleep(0.5)
+    second.variables = {}
+    second.stop().start()
+    eventually(lambda: states(table) == ["complete"])
+    assert_rows(embank.open_checkpoint(bucket, "best"), expected)
+
+
+def test_a_table_that_moves_to_another_bucket_keeps_that_tidy(manifest, bucket, store, tmp_path):
+    with embank.open(
+        manifest(checkpoints={"objectStore": {"url": (tmp_path / "old").as_uri()}}), tmp_path
+    ) as table:
+        table.checkpoint(name="old")
+    with embank.open(
+        manifest(checkpoints={"objectStore": store, "keep": 1, "keepLocal": 0}), tmp_path
+    ) as table:
+        for number in range(2):
+            step(table, number)
+            last = table.checkpoint()
+        eventually(lambda: stored(bucket, "checkpoints") == {last.id} and is_tidy(bucket))
+        with pytest.raises(embank.NotFound, match=r"was uploaded to file://.*/old/"):
+            table.restore("old")
 
 
 def set_schedule(stopped_node, tmp_path, last_run):

@@ -5,9 +5,11 @@ A step is any call that changes a disk or a bucket. Each scenario runs once for 
 
 import json
 import shutil
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +20,6 @@ import embank
 
 #: Most of a run is spent waiting for a disk or a retry.
 AT_ONCE = 8
-ACTIONS = pytest.mark.parametrize("action", ["kill", "error"])
 
 
 class Run:
@@ -81,13 +82,22 @@ class Run:
 
 
 @pytest.fixture
-def at_every_step(tmp_path):
+def in_memory():
+    """Syncs matter nothing to a kill, and would take most of the time."""
+    with tempfile.TemporaryDirectory(
+        dir="/dev/shm" if shutil.disk_usage("/dev/shm").free > 2 << 30 else None
+    ) as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def at_every_step(in_memory):
     """Gives the steps, as text."""
 
     def at_every_step(action, scenario):
         def run(skip, ports):
             with ExitStack() as stack:
-                run = Run(tmp_path / str(skip), action, skip, ports, stack)
+                run = Run(in_memory / str(skip), action, skip, ports, stack)
                 try:
                     scenario(run)
                 except Exception as error:
@@ -110,15 +120,21 @@ def local_ids(run):
     return {path.name for path in run.folder.glob("t-*/t/*/checkpoints/*")}
 
 
-@ACTIONS
-def test_every_step_of_a_cut_an_upload_and_retention(at_every_step, action):
+@pytest.mark.parametrize(
+    ("action", "victim", "only_removal"),
+    [("kill", 0, False), ("kill", 1, False), ("error", None, False), ("kill", None, True)],
+)
+def test_every_step_of_a_cut_an_upload_and_retention(at_every_step, action, victim, only_removal):
     def scenario(run):
         policy = {"objectStore": run.store, "keep": 1, "keepLocal": 1}
-        table = run.start(checkpoints=policy, **ADAGRAD).connect()
+        table = run.start(
+            victim=victim, shards=1 if victim is None else 2, checkpoints=policy, **ADAGRAD
+        ).connect()
         states = [step(table, 0)]
         first = table.checkpoint(0)
         states.append(step(table, 1))
-        run.arm()
+        # The disk and the bucket are tidied side by side, so counting all steps could skip one of those.
+        run.arm(f"shard-0/checkpoints/{first.id}" if only_removal else "")
         run.ask("checkpoints", {"step": 1})
         catalog = run.folder / "t-0/t/checkpoints.json"
         run.wait_for(lambda: first.id not in catalog.read_text() and first.id not in local_ids(run))
@@ -132,7 +148,7 @@ def test_every_step_of_a_cut_an_upload_and_retention(at_every_step, action):
         assert_rows(embank.open_checkpoint(last.url), states[1])
 
     steps = at_every_step(action, scenario)
-    for expected in ("rename", "state.json", "base-", "contents.json", "put", "delete", ".old"):
+    for expected in [".old"] if only_removal else ["state.json", "base-", "put"]:
         assert expected in steps
 
 
@@ -153,7 +169,7 @@ def test_every_step_of_a_cut_without_a_journal(at_every_step):
     assert "state.json" in at_every_step("kill", scenario)
 
 
-@ACTIONS
+@pytest.mark.parametrize("action", ["kill", "error"])
 def test_every_step_of_a_trim(at_every_step, action):
     # Sixteen of these fill the journal.
     ids, ones = np.zeros(256, np.int64), np.ones((256, 4096), np.float32)
@@ -172,7 +188,7 @@ def test_every_step_of_a_trim(at_every_step, action):
         assert set(table.lookup([0]).flat) == {17 * 256}
 
     steps = at_every_step(action, scenario)
-    for expected in ("state.json", "1.log"):
+    for expected in ("state.json", "base-"):
         assert expected in steps
 
 

@@ -87,7 +87,7 @@ def test_a_repeated_restore_happens_once_and_forgets_retry_keys(serve):
     assert add_one() == [[1, 1]]
     first = node.post("checkpoints/latest/restore", Idempotency_Key="k").json
     assert add_one() == [[1, 1]]
-    node.kill().start().wait_until_ready()
+    node.kill().start().wait_until_ready().connect().checkpoint()
     assert node.post("checkpoints/latest/restore", Idempotency_Key="k").json == first
     assert node.post("lookup", {"ids": [1]}).json["values"] == [[1, 1]]
 
@@ -217,6 +217,29 @@ def test_a_shard_comes_back_though_it_started_while_its_peer_was_away(cluster, s
     table = first.start().wait_until_ready().connect()
     assert_rows(table, expected)
     assert [checkpoint.id for checkpoint in table.checkpoints()] == [saved.id]
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_volume_that_turns_up_after_its_shard_came_back_is_noticed(cluster, serve, store, tmp_path, shards):
+    spec = {"checkpoints": {"objectStore": store}}
+    node = cluster(2, **spec)[1] if shards == 2 else serve(**spec)
+    table, data = node.connect(), tmp_path / f"data-{shards - 1}"
+    table.checkpoint()
+    node.kill()
+    data.rename(tmp_path / "away")
+    node.start().wait_until_ready()
+    table.reconnect()
+    step(table, 0)
+    node.kill()
+    shutil.rmtree(data)
+    (tmp_path / "away").rename(data)
+    node.start()
+    if shards == 2:
+        assert node.process.wait(60) == 1
+        assert "lacks the writes since" in node.log.read_text()
+    else:
+        with pytest.raises(embank.RolledBack, match="older data"):
+            table.lookup(IDS)
 
 
 def test_a_lost_shard_never_falls_back_to_its_source_or_to_nothing(start, manifest, bucket, store, tmp_path):

@@ -48,6 +48,10 @@ impl Folder {
         let origin = seed.map(|seed| seed.origin);
         let base_is = origin.as_ref().map_or("its creation".into(), |origin| format!("checkpoint {origin}"));
         let epoch = known.epoch.next(format!("{base_is}{why}"), jiff::Timestamp::now());
+        let mut knowledge = Knowledge { epoch: epoch.clone(), ..known.clone() };
+        if !known.births.is_empty() {
+            knowledge.returns.insert(self.stamp.shard, epoch.number);
+        }
         let state = State {
             format: FORMAT,
             stamp: self.stamp.clone(),
@@ -55,7 +59,7 @@ impl Folder {
             base_is,
             birth: known.births.get(self.stamp.shard as usize).copied().unwrap_or(epoch.number),
             made: epoch.number,
-            knowledge: Knowledge { epoch, births: known.births.clone() },
+            knowledge,
             unlogged: false,
             origin,
             held_for: None,

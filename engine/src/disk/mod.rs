@@ -180,6 +180,14 @@ impl Folder {
         std::fs::read_to_string(created_marker(&self.path)).ok()?.parse().ok()
     }
 
+    /// So that a loss which the other shards told of is still known when they are away.
+    pub fn record_birth(&self, birth: u64) -> Result<()> {
+        if self.recorded_birth() == Some(birth) {
+            return Ok(());
+        }
+        self.with_reserve(|| durable::write(&created_marker(&self.path), birth.to_string().as_bytes()))
+    }
+
     pub fn shelf(&self) -> &Shelf {
         &self.shelf
     }
@@ -241,9 +249,7 @@ impl Folder {
     pub(crate) fn tidy(&self) -> Result<()> {
         let State { birth, held_for, .. } = self.state();
         ensure!(held_for.is_none(), Conflict, "{} is in the middle of a restore", self.path.display());
-        if self.recorded_birth() != Some(birth) {
-            self.with_reserve(|| durable::write(&created_marker(&self.path), birth.to_string().as_bytes()))?;
-        }
+        self.record_birth(birth)?;
         self.discard_journal_if_asked()?;
         Journal::check_format(&self.journal())?;
         self.with_reserve(|| self.shelf.unstage_all_but(&[]))?;

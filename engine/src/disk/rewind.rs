@@ -37,6 +37,11 @@ impl Folder {
         self.state().held_for
     }
 
+    /// The restore that the shard is held for, or else went through last.
+    pub fn last_restoration(&self) -> Option<Restoration> {
+        self.held_for().or(self.state().restored)
+    }
+
     pub fn has_finished(&self, restoration: &Restoration) -> bool {
         let state = self.state();
         state.held_for.is_none() && state.restored.as_ref() == Some(restoration)

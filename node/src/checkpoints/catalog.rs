@@ -25,6 +25,8 @@ pub struct Catalog {
     pub last_created: Timestamp,
     /// The schedule has no run left to make up to this time.
     pub scheduled_until: Option<Timestamp>,
+    /// The epoch of the last checkpoint or restore that somebody asked for.
+    pub accepted_epoch: Option<u64>,
     /// No longer listed, and deleted as soon as the bucket answers.
     pub unwanted_remote: Vec<CheckpointId>,
     /// Retention leaves these alone.
@@ -47,11 +49,19 @@ pub struct Entry {
     pub retry_key: Option<String>,
     /// The shards are still writing it, even if it has missed its deadline.
     pub is_being_written: bool,
+    /// The schedule took it after one shard of several went back, so its shards may be at different steps.
+    #[serde(default)]
+    pub is_mixed: bool,
 }
 
 impl Entry {
     pub fn new(checkpoint: Checkpoint) -> Self {
-        Self { is_being_written: checkpoint.state == CheckpointState::Pending, retry_key: None, checkpoint }
+        Self {
+            is_being_written: checkpoint.state == CheckpointState::Pending,
+            retry_key: None,
+            is_mixed: false,
+            checkpoint,
+        }
     }
 }
 
@@ -70,6 +80,7 @@ impl Catalog {
             entries: checkpoints.into_iter().map(Entry::new).collect(),
             last_created: newest.unwrap_or(Timestamp::UNIX_EPOCH),
             scheduled_until: newest,
+            accepted_epoch: newest.map(|_| 0),
             unwanted_remote: Vec::new(),
             in_use: Vec::new(),
         }
@@ -136,8 +147,12 @@ impl Catalog {
     pub fn apply_retention(&mut self, policy: &spec::Checkpoints) {
         let (mut complete, mut failed) = (Counts::default(), Counts::default());
         let mut doomed = Vec::new();
+        // The schedule mustn't displace the last checkpoint from before a shard went back.
+        let is_complete = |entry: &Entry| entry.checkpoint.state == CheckpointState::Complete;
+        let last_unmixed = self.entries.iter().rposition(|entry| is_complete(entry) && !entry.is_mixed);
+        let spared = last_unmixed.filter(|&at| self.entries[at..].iter().any(|entry| entry.is_mixed));
         for at in (0..self.entries.len()).rev() {
-            let is_in_use = self.is_in_use(&self.entries[at].checkpoint.id);
+            let is_in_use = spared == Some(at) || self.is_in_use(&self.entries[at].checkpoint.id);
             let checkpoint = &mut self.entries[at].checkpoint;
             let is_only_copy = checkpoint.local && checkpoint.url.is_none();
             let named = checkpoint.name.is_some() && checkpoint.has_copy();
@@ -155,7 +170,7 @@ impl Catalog {
             }
             checkpoint.local &= counts.local <= keep_local;
             let is_gone = checkpoint.state == CheckpointState::Complete && !checkpoint.has_copy();
-            if is_gone || (!named && counts.listed > policy.keep) {
+            if is_gone || (!named && !awaits_upload(checkpoint) && counts.listed > policy.keep) {
                 doomed.push(checkpoint.id.clone());
             }
         }
@@ -214,6 +229,8 @@ mod tests {
             for named in all.iter().filter(|it| it.name.is_some() && it.has_copy()) {
                 assert!(catalog.get(&named.id).is_some_and(Checkpoint::has_copy), "seed {seed}");
             }
+            let waiting = all.iter().rfind(|it| it.state == Failed && it.local);
+            assert!(waiting.is_none_or(|it| catalog.get(&it.id) == Some(it)), "seed {seed}");
             let on_disk =
                 catalog.checkpoints().filter(|it| it.state.is_final() && it.name.is_none() && it.local);
             assert!(on_disk.count() as u32 <= keep_local + keep_local.max(1), "seed {seed}");

@@ -182,7 +182,7 @@ impl Coordinator {
         let epoch = guards.epoch;
         let mut changes = self.catalog.subscribe();
         // A task of its own, so that a caller who hangs up doesn't leave some shards cut.
-        let cutting = tokio::spawn(async move { this.cut(request, retry_key, epoch).await });
+        let cutting = tokio::spawn(async move { this.cut(Some(request), retry_key, epoch).await });
         let cut = cutting.await.or_code(Code::Internal, "taking a checkpoint")??;
         if !wait {
             return Ok(cut);
@@ -195,12 +195,14 @@ impl Coordinator {
         ended.ok_or_else(|| Code::NotFound.error(format!("checkpoint {} has already been removed", cut.id)))
     }
 
+    /// With no request, it is the schedule's.
     async fn cut(
         &self,
-        request: CheckpointRequest,
+        request: Option<CheckpointRequest>,
         retry_key: Option<String>,
         epoch: Option<u64>,
     ) -> Result<Checkpoint> {
+        let (is_asked_for, request) = (request.is_some(), request.unwrap_or_default());
         let _cutting = self.cutting.lock().await;
         let catalog = self.catalog.borrow().clone();
         if let Some(entry) =
@@ -210,12 +212,14 @@ impl Coordinator {
             ensure!(same, KeyReused, "this idempotency key was used for a different checkpoint");
             return Ok(entry.checkpoint.clone());
         }
-        // A new checkpoint takes the place of a failed one of its name.
-        let namesake = catalog.checkpoints().find(|other| other.name.is_some() && other.name == request.name);
-        if let Some(Checkpoint { state, name: Some(name), .. }) = namesake {
-            ensure!(*state == CheckpointState::Failed, Conflict, "a checkpoint is already named {name:?}");
+        // One that has failed keeps its name for as long as it may become complete.
+        let standing = catalog.checkpoints().filter(|it| it.has_copy()).chain(catalog.being_written());
+        if let Some(name) =
+            standing.filter_map(|it| it.name.as_ref()).find(|&it| request.name.as_ref() == Some(it))
+        {
+            return Err(Code::Conflict.error(format!("a checkpoint is already named {name:?}")));
         }
-        self.make_room(request.name.is_some() && namesake.is_none())?;
+        self.make_room(request.name.is_some())?;
         // While a shard is away, retries shouldn't make the others cut for nothing.
         self.shards.statuses().await?;
         self.shards.epoch().admit(epoch)?;
@@ -224,21 +228,21 @@ impl Coordinator {
         let checkpoint = Checkpoint::pending(created_at, request.name.clone(), request.step);
         self.edit(|catalog| {
             catalog.last_created = created_at;
-            catalog.entries.push(Entry::new(checkpoint.clone()));
+            let now = self.shards.epoch().number;
+            let is_mixed = !is_asked_for
+                && self.shards.places.len() > 1
+                && catalog.accepted_epoch.is_some_and(|accepted| accepted < now);
+            if !is_mixed {
+                catalog.accepted_epoch = Some(now);
+            }
+            catalog.entries.push(Entry { is_mixed, ..Entry::new(checkpoint.clone()) });
         })?;
         let outcome = self.shards.ask_all::<()>(Order::Cut(checkpoint.id.clone(), epoch)).await;
         // The key is recorded only now, so that a retry never finds a cut that was left halfway.
         let recorded = self.edit(|catalog| {
             match catalog.entries.iter_mut().find(|entry| entry.checkpoint.id == checkpoint.id) {
                 Some(entry) if outcome.is_ok() => entry.retry_key = retry_key,
-                _ => return catalog.forget(&checkpoint.id),
-            }
-            // Unless its upload has gone through meanwhile.
-            let failed = namesake
-                .and_then(|old| catalog.get(&old.id))
-                .filter(|it| it.state == CheckpointState::Failed);
-            if let Some(id) = failed.map(|failed| failed.id.clone()) {
-                catalog.forget(&id);
+                _ => catalog.forget(&checkpoint.id),
             }
         });
         outcome.and(recorded).map(|()| checkpoint)

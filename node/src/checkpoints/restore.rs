@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 use embank_api::checkpoint::Restored;
 use embank_api::status::Knowledge;
-use embank_api::{Code, Context, Error, Result};
+use embank_api::{Code, Context, Error, Result, ensure};
 use embank_client::route::Destination;
-use embank_engine::Restoration;
+use embank_engine::{Folder, Restoration};
 use tokio::sync::RwLock;
 use tokio::time::{sleep, timeout};
 
@@ -34,16 +34,27 @@ impl Coordinator {
         retry_key: Option<&str>,
         gate: Arc<RwLock<()>>,
     ) -> Result<Restored> {
-        let (checkpoint, in_use) = self.take_into_use(wanted, Use::Reading)?;
+        let first = &self.shards.local().next().expect("shard 0 is here").slot;
         // Every restore raises the epoch, so no later one starts from the same.
-        let token =
-            retry_key.map_or(format!("epoch {}", self.shards.epoch().number), |key| format!("key {key}"));
+        let keyless = format!("epoch {}", self.shards.epoch().number);
+        let token = retry_key.map_or(keyless, |key| format!("key {key} for {wanted}"));
+        // `latest` may have moved since the first attempt.
+        let earlier = first.with_folder(Folder::last_restoration)?;
+        let earlier = earlier.filter(|earlier| retry_key.is_some() && earlier.token == token);
+        let wanted = earlier.as_ref().map_or(wanted, |earlier| earlier.checkpoint.as_str());
+        let (checkpoint, in_use) = self.take_into_use(wanted, Use::Reading)?;
         let restoration = Restoration { checkpoint: checkpoint.id.clone(), token };
-        self.shards.ask_all::<Knowledge>(Order::Stage(restoration.clone())).await?;
+        let staged = self.shards.ask_all::<Knowledge>(Order::Stage(restoration.clone())).await;
+        staged.map_err(|error| match &checkpoint.url {
+            Some(url) if error.code == Code::NotFound => {
+                error.within(format_args!("it was uploaded to {url}"))
+            }
+            _ => error,
+        })?;
         let (this, decided) = (self.clone(), restoration.clone());
         // A task of its own, so that a caller who hangs up doesn't stop it halfway.
         let deciding = tokio::spawn(async move { this.decide(decided, in_use, &gate).await });
-        deciding.await.or_code(Code::Internal, "restoring a checkpoint")?;
+        deciding.await.or_code(Code::Internal, "restoring a checkpoint")??;
 
         let is_ours = |underway: &Underway| underway.restoration == restoration;
         let mut changes = self.restoring.subscribe();
@@ -55,11 +66,15 @@ impl Coordinator {
             );
         }
         patiently(|| self.shards.statuses()).await?;
-        Ok(Restored { checkpoint, epoch: self.shards.epoch().number })
+        let (id, epoch) = (&checkpoint.id, self.shards.epoch().number);
+        let stands = first.with_folder(|folder| folder.has_finished(&restoration)).unwrap_or(false);
+        ensure!(stands, Conflict, "another restore has taken the place of that to checkpoint {id}");
+        self.edit(|catalog| catalog.accepted_epoch = Some(epoch))?;
+        Ok(Restored { checkpoint, epoch })
     }
 
     /// It takes the place of a restore that is stuck.
-    async fn decide(&self, restoration: Restoration, in_use: InUse, gate: &RwLock<()>) {
+    async fn decide(&self, restoration: Restoration, in_use: InUse, gate: &RwLock<()>) -> Result<()> {
         // A checkpoint that a shard is still writing would be lost with that shard's memory.
         let has_pending = |catalog: &Catalog| catalog.being_written().next().is_some();
         let _cutting = loop {
@@ -69,10 +84,17 @@ impl Coordinator {
                 break cutting;
             }
         };
+        // A shard may have gone meanwhile, and this is the last moment at which that changes nothing.
+        self.shards.ask_all::<Knowledge>(Order::Stage(restoration.clone())).await?;
         let _shut = gate.write().await;
         tracing::info!("restoring {} to checkpoint {}", self.table(), restoration.checkpoint);
+        let hold = self.shards.request(Order::Hold(restoration.clone()));
         self.restoring.send_replace(Some(Underway { restoration, _in_use: Some(in_use), trouble: None }));
-        let _ = self.advance().await;
+        // From here on, the background task tries again whatever fails.
+        if self.shards.places[0].ask::<Knowledge>(&hold).await.is_ok() {
+            let _ = self.advance().await;
+        }
+        Ok(())
     }
 
     /// Finds a restore that a crash interrupted. Where every shard is here, it ends before the table opens.

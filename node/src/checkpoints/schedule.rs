@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use embank_api::checkpoint::CheckpointRequest;
 use embank_api::spec::Schedule;
 use jiff::Timestamp;
 
@@ -23,7 +22,7 @@ impl Coordinator {
                 tokio::time::sleep(now.duration_until(due).unsigned_abs().min(LONGEST_SLEEP)).await;
                 continue;
             }
-            let cut = self.cut(CheckpointRequest::default(), None, None).await;
+            let cut = self.cut(None, None, None).await;
             if let Err(error) = cut.and_then(|_| self.edit(|catalog| catalog.scheduled_until = Some(now))) {
                 tracing::warn!(
                     "the checkpoint of {} due at {due} must wait: {error}",

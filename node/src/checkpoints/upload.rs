@@ -71,8 +71,8 @@ impl Coordinator {
             }
             Err(error) => error,
         };
-        // A shard with another manifest may be restarted. A local copy that is gone or damaged stays so.
-        let may_pass = error.code.is_retryable() || error.code == Code::InvalidConfig;
+        // Nothing else says that the local copy is gone or damaged.
+        let may_pass = error.code != Code::Corrupt;
         let is_patient = may_pass && failing_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE;
         self.edit_one(id, |checkpoint| {
             if !is_patient && checkpoint.state == CheckpointState::Local {
@@ -117,8 +117,9 @@ impl Coordinator {
         let has_been_there = !catalog.entries.is_empty() || !catalog.unwanted_remote.is_empty();
         if let Some(bucket) = self.bucket.as_ref().filter(|_| has_been_there) {
             // What looks left over may be the part of an upload that has arrived so far.
-            let kept: Vec<_> =
-                catalog.checkpoints().filter(|it| it.url.is_some()).map(|it| it.id.clone()).collect();
+            // The spec may have named another bucket before.
+            let is_here = |it: &&Checkpoint| it.url == Some(bucket.manifest_url(&it.id));
+            let kept: Vec<_> = catalog.checkpoints().filter(is_here).map(|it| it.id.clone()).collect();
             bucket.collect(&catalog.unwanted_remote, &kept, next_upload(&catalog).is_none()).await?;
         }
         self.edit(|now| now.unwanted_remote.retain(|id| !catalog.unwanted_remote.contains(id)))

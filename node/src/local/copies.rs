@@ -8,7 +8,7 @@ use std::time::Duration;
 use embank_api::checkpoint::{CheckpointId, RowsQuery, StoredFile};
 use embank_api::request::Import;
 use embank_api::status::{Transfer, Work};
-use embank_api::{Code, Result, ensure};
+use embank_api::{Code, Error, Result, ensure};
 use embank_engine::{Shelf, SnapshotReader, durable};
 use parking_lot::Mutex;
 use tokio::task::block_in_place;
@@ -102,7 +102,10 @@ impl Copies {
     }
 
     pub async fn upload(&self, id: &CheckpointId) -> Result<Uploaded> {
-        let (bucket, files) = (self.bucket()?, self.local_files(id)?);
+        let gone = |error: Error| {
+            if error.code == Code::NotFound { Code::Corrupt.error(error.message) } else { error }
+        };
+        let (bucket, files) = (self.bucket()?, self.local_files(id).map_err(gone)?);
         let progress = self.begin(Work::Upload, StoredFile::total_bytes(&files));
         let outcome = bucket.upload(&self.shelf.path(id), files, &self.tags, &progress).await;
         if let Ok(Uploaded { files, .. }) = &outcome {

@@ -71,7 +71,16 @@ impl Slot {
             knowledge.learn(told);
             return Ok(knowledge);
         };
-        shard.learn(told)
+        let (knowledge, index) = (shard.learn(told)?, self.config.shard);
+        if knowledge.returns.get(&index) > shard.folder().past().map(|past| past.made).as_ref() {
+            let error = Code::Corrupt.error(format!(
+                "shard {index} came back from the bucket on another volume, and this folder lacks the writes since; \
+                 put that volume back, or move this folder away to come back from the bucket again"
+            ));
+            *self.content.write() = Content::Broken(error.clone());
+            return Err(error);
+        }
+        Ok(knowledge)
     }
 
     pub fn check_sound(&self) -> Result<()> {
