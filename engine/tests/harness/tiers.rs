@@ -46,7 +46,11 @@ pub fn a_scan_leaves_the_hot_rows(tier: &str) {
             (with_tier(tier, json!({"rows": 1000, "policy": policy})), Vec::from_iter(0..20_500));
         let (table, (hot, others)) = (cold(&fixture, &ids), ids.split_at(500));
         (0..4).for_each(|_| warm(&table, tier, hot));
-        others.chunks(50).for_each(|ids| _ = misses_of(&table, tier, ids));
+        match policy {
+            // This side only shows that the test can fail, so it waits for the tier to take each row.
+            "lru" => others[..6000].chunks(50).for_each(|ids| warm(&table, tier, ids)),
+            _ => others.chunks(50).for_each(|ids| _ = misses_of(&table, tier, ids)),
+        }
         let misses = misses_of(&table, tier, hot);
         // It still takes rows that keep coming.
         warm(&table, tier, &others[10_000..10_300]);
