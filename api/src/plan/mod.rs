@@ -40,6 +40,11 @@ pub struct Plan {
     pub run_bytes: u64,
     /// The journal is trimmed at this size, and writers wait at twice it.
     pub journal_bytes: u64,
+    /// How many sets of caches there can be at once. A table that follows another has two while it
+    /// switches versions.
+    pub versions: u64,
+    pub admission_bytes: u64,
+    is_writable: bool,
 }
 
 impl Plan {
@@ -83,24 +88,34 @@ impl Plan {
             run_bytes: (cache_bytes / 16).clamp(16 << 20, 64 << 20),
             // A trim may write every cached row, so a larger cache is trimmed less often.
             journal_bytes: cache_bytes.clamp(64 << 20, 4 << 30),
+            versions: if spec.follow.is_some() { 2 } else { 1 },
+            admission_bytes: spec.admission.map_or(0, |admission| admission.bytes()),
+            is_writable: spec.follow.is_none(),
         })
     }
 
     /// The sealed runs, the one being filled, and what a cut holds back.
     pub fn queue_bytes(&self) -> u64 {
-        (SEALED_RUNS as u64 + 2) * self.run_bytes
+        if self.is_writable { (SEALED_RUNS as u64 + 2) * self.run_bytes } else { 0 }
     }
 
     /// The shard's RAM with every tier full and writes going on, part by part.
     pub fn ram_parts(&self) -> Vec<(&'static str, u64)> {
-        let parts = [
+        let caches = [
             ("memory cache", self.memory_bytes),
             ("SSD index and buffers", self.ssd.map_or(0, |ssd| ssd.ram_bytes())),
             ("RocksDB", self.store_cache_bytes),
-            ("write-back queue", self.queue_bytes()),
             ("CUDA driver and pinned rows", if self.gpu_rows > 0 { GPU_HOST_BYTES } else { 0 }),
         ];
-        parts.into_iter().filter(|part| part.1 > 0).collect()
+        let others = [
+            ("write-back queue", self.queue_bytes()),
+            ("admission counts", self.admission_bytes),
+            (
+                "the same again during a switch",
+                (self.versions - 1) * caches.iter().map(|part| part.1).sum::<u64>(),
+            ),
+        ];
+        caches.into_iter().chain(others).filter(|part| part.1 > 0).collect()
     }
 
     /// Without [`PROCESS_BYTES`], which the shards of a process share.
@@ -115,7 +130,8 @@ impl Plan {
 
     /// The most that a clean stop writes: every cached row to the store, and again for the next start.
     pub fn stop_bytes(&self) -> u64 {
-        2 * self.cached_bytes() + self.queue_bytes() + self.ssd.map_or(0, |ssd| ssd.index_bytes())
+        let index_bytes = self.ssd.map_or(0, |ssd| ssd.index_bytes());
+        if self.is_writable { 2 * self.cached_bytes() + self.queue_bytes() + index_bytes } else { 0 }
     }
 
     /// One settled copy of that many rows in RocksDB.

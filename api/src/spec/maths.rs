@@ -10,12 +10,18 @@ pub enum Dtype {
     Float32,
     Float16,
     Bfloat16,
+    Int8,
 }
 
 impl Dtype {
     /// How many 32-bit words hold the weights of a row.
     pub fn words(self, dimension: usize) -> usize {
-        if self == Self::Float32 { dimension } else { dimension.div_ceil(2) }
+        match self {
+            Self::Float32 => dimension,
+            Self::Float16 | Self::Bfloat16 => dimension.div_ceil(2),
+            // The row's step and least weight come first.
+            Self::Int8 => 2 + dimension.div_ceil(4),
+        }
     }
 
     /// A weight beyond this is stored as this.
@@ -24,6 +30,8 @@ impl Dtype {
             Self::Float32 => f32::MAX,
             Self::Float16 => 65504.0,
             Self::Bfloat16 => f32::from_bits(0x7f7f << 16),
+            // So that a row's range is finite too.
+            Self::Int8 => 1e38,
         }
     }
 }

@@ -3,12 +3,14 @@
 mod bytes;
 mod checkpoints;
 mod kubernetes;
+mod lifecycle;
 mod maths;
 mod tiers;
 
 pub use bytes::ByteSize;
 pub use checkpoints::{Checkpoints, ObjectStore, RestoreFrom, Schedule};
 pub use kubernetes::{Access, DeletionPolicy, FinalCheckpoint, PodMetadata, PodSettings, Storage};
+pub use lifecycle::{Admission, Period};
 pub use maths::{Dtype, Initializer, InitializerKind, Optimizer, OptimizerKind};
 pub use tiers::{Budget, Caches, DirectStorage, GpuCache, MemoryCache, Policy, SsdCache, StoreCache};
 
@@ -18,6 +20,7 @@ use crate::{Result, ensure};
 
 pub const MAX_DIMENSION: u32 = 4096;
 pub const MAX_SHARDS: u32 = 1024;
+pub const MAX_REPLICAS: u32 = 64;
 
 /// An embedding table: one row of numbers for every int64 id.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,13 +30,22 @@ pub struct TableSpec {
     /// Numbers in a row, from 1 to 4096. Can't change.
     #[cfg_attr(feature = "schema", schemars(range(min = 1, max = MAX_DIMENSION)))]
     pub dimension: u32,
-    /// How the weights are stored: `float32`, `float16` or `bfloat16`. Can't change.
+    /// How the weights are stored: `float32`, `float16` or `bfloat16`. Can't change. With `follow` it is how
+    /// rows are cached, whatever the source has, and may be `int8` too.
     #[serde(default)]
     pub dtype: Dtype,
     /// How many parts the table is split into, from 1 to 1024. Each runs in a pod of its own.
     #[serde(default = "one")]
     #[cfg_attr(feature = "schema", schemars(range(min = 1, max = MAX_SHARDS)))]
     pub shards: u32,
+    /// How many copies of each shard serve lookups, from 1 to 64. More than one needs `follow`.
+    #[serde(default = "one")]
+    #[cfg_attr(feature = "schema", schemars(range(min = 1, max = MAX_REPLICAS)))]
+    pub replicas: u32,
+    /// Makes this a read-only table that serves another's checkpoints. `checkpoint: latest` follows the
+    /// newest, and anything else pins one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub follow: Option<RestoreFrom>,
     /// What an id reads as until it is written. Can't change.
     #[serde(default)]
     pub initializer: Initializer,
@@ -43,6 +55,12 @@ pub struct TableSpec {
     /// What a crash keeps.
     #[serde(default)]
     pub durability: Durability,
+    /// Drops rows that haven't been written for this long, such as `30d`, `12h` or `90s`. Off by default.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expire_after: Option<Period>,
+    /// Keeps ids that few updates name from becoming rows. Off by default.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub admission: Option<Admission>,
     /// The caches of each shard.
     #[serde(default)]
     pub caches: Caches,
@@ -101,6 +119,8 @@ impl TableSpec {
         self.initializer.validate().map_err(|error| error.within("spec.initializer"))?;
         self.optimizer.validate().map_err(|error| error.within("spec.optimizer"))?;
         self.caches.validate()?;
+        self.admission.iter().try_for_each(Admission::validate)?;
+        self.validate_following()?;
         crate::plan::Plan::of(self)?;
         self.checkpoints.validate().map_err(|error| error.within("spec.checkpoints"))?;
         if let Some(source) = &self.restore_from {
@@ -109,11 +129,38 @@ impl TableSpec {
         Ok(())
     }
 
+    fn validate_following(&self) -> Result<()> {
+        let replicas = self.replicas;
+        ensure!(
+            (1..=MAX_REPLICAS).contains(&replicas),
+            InvalidConfig,
+            "spec.replicas is {replicas}, but must be from 1 to {MAX_REPLICAS}"
+        );
+        let Some(source) = &self.follow else {
+            let why = "which only a table with spec.follow can have";
+            ensure!(replicas == 1, InvalidConfig, "spec.replicas is {replicas}, {why}");
+            ensure!(self.dtype != Dtype::Int8, InvalidConfig, "spec.dtype is int8, {why}");
+            return Ok(());
+        };
+        for (field, is_set) in [
+            ("restoreFrom", self.restore_from.is_some()),
+            ("checkpoints.schedule", self.checkpoints.schedule.is_some()),
+            ("expireAfter", self.expire_after.is_some()),
+            ("admission", self.admission.is_some()),
+            ("caches.ssd.readOnly", self.caches.ssd.as_ref().is_some_and(|ssd| ssd.read_only)),
+        ] {
+            let why = "whose rows all come from its source's checkpoints";
+            ensure!(!is_set, InvalidConfig, "spec.{field} can't be set in a table with spec.follow, {why}");
+        }
+        source.validate().map_err(|error| error.within("spec.follow"))
+    }
+
+    /// The rows as the caches hold them. A table that follows another keeps no optimiser state.
     pub fn layout(&self) -> RowLayout {
         RowLayout {
             dimension: self.dimension,
             dtype: self.dtype,
-            optimizer: self.optimizer.kind,
+            optimizer: if self.follow.is_some() { OptimizerKind::Sgd } else { self.optimizer.kind },
             initializer: self.initializer.with_defaults(),
         }
     }

@@ -1,5 +1,6 @@
 //! Weights as they are stored. In half precision two share each 32-bit word, and an odd row ends in
-//! a zero. A weight past the dtype's range is stored as the largest finite one.
+//! a zero. An int8 row is its step, its least weight, and for each weight a byte of steps above that.
+//! A weight past the dtype's range is stored as the largest finite one.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use embank_api::key::Key;
@@ -23,14 +24,22 @@ pub fn unpack(dtype: Dtype, stored: &[f32], weights: &mut [f32]) {
                 *weight = f32::from_bits(u32::from(half) << 16);
             }
         }
+        Dtype::Int8 => {
+            let (step, least) = (stored[0], stored[1]);
+            for (weight, &steps) in weights.iter_mut().zip(cast_slice::<_, u8>(&stored[2..])) {
+                *weight = least + step * f32::from(steps);
+            }
+        }
     }
 }
 
 /// Rounds to nearest.
 #[inline(always)]
 pub fn pack(dtype: Dtype, weights: &[f32], stored: &mut [f32]) {
-    if dtype == Dtype::Float32 {
-        return stored.copy_from_slice(weights);
+    match dtype {
+        Dtype::Float32 => return stored.copy_from_slice(weights),
+        Dtype::Int8 => return quantise(weights, stored),
+        Dtype::Float16 | Dtype::Bfloat16 => {}
     }
     let (halves, padding) = cast_slice_mut::<_, u16>(stored).split_at_mut(weights.len());
     padding.fill(0);
@@ -42,6 +51,19 @@ pub fn pack(dtype: Dtype, weights: &[f32], stored: &mut [f32]) {
         LARGEST_BFLOAT16
     };
     halves.iter_mut().for_each(|half| *half = (*half & SIGN) | (*half & !SIGN).min(largest));
+}
+
+#[inline(always)]
+fn quantise(weights: &[f32], stored: &mut [f32]) {
+    let largest = Dtype::Int8.largest();
+    let least = weights.iter().copied().fold(largest, f32::min).max(-largest);
+    let most = weights.iter().copied().fold(-largest, f32::max).min(largest);
+    let step = (most - least) / 255.0;
+    (stored[0], stored[1]) = (step, least);
+    let (bytes, padding) = cast_slice_mut::<_, u8>(&mut stored[2..]).split_at_mut(weights.len());
+    padding.fill(0);
+    // The cast saturates, and makes zero of the NaN that a row of equal weights gives.
+    bytes.iter_mut().zip(weights).for_each(|(steps, weight)| *steps = ((weight - least) / step + 0.5) as u8);
 }
 
 /// Replaces a row of halves, rounding each weight up with a chance that makes its mean exact.

@@ -143,7 +143,7 @@ impl Reference {
     pub fn follow(&mut self, write: &Write, table: &super::Table) {
         self.write(write);
         let spacing = match self.dtype {
-            Dtype::Float32 => return,
+            Dtype::Float32 | Dtype::Int8 => return,
             Dtype::Float16 => 0.5_f64.powi(10),
             Dtype::Bfloat16 => 0.5_f64.powi(7),
         };
