@@ -19,6 +19,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
+use crate::errands::Errands;
 use crate::settings::Settings;
 
 const FIELD_MANAGER: &str = "embank-operator";
@@ -54,6 +55,7 @@ impl<K> Object for K where
 pub struct Cluster {
     client: Client,
     pub settings: Settings,
+    pub errands: Errands,
     stores: HashMap<TypeId, Box<dyn Any + Send + Sync>>,
     /// By uid, a digest of what was last applied and what became of it. While neither changes, another
     /// apply would do nothing. Comparing the two instead would trip over the server's defaults.
@@ -63,8 +65,15 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn new(client: Client, settings: Settings) -> Self {
-        Self { client, settings, stores: HashMap::new(), applied: Arc::default(), absences: Arc::default() }
+    pub fn new(client: Client, settings: Settings, errands: Errands) -> Self {
+        Self {
+            client,
+            settings,
+            errands,
+            stores: HashMap::new(),
+            applied: Arc::default(),
+            absences: Arc::default(),
+        }
     }
 
     /// Keeps a cache of these objects from now on, and returns once it is full.

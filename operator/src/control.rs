@@ -18,6 +18,7 @@ use kube::{Client, ResourceExt};
 
 use crate::cluster::{Cluster, Object};
 use crate::crd::{EmbeddingCheckpoint, EmbeddingTable};
+use crate::errands::Errands;
 use crate::objects::PodMonitor;
 use crate::settings::Settings;
 use crate::table::{TABLE_LABEL, UID_LABEL};
@@ -28,9 +29,10 @@ const FAILURE_PAUSE: Duration = Duration::from_secs(10);
 
 /// Ends only with an error.
 pub async fn run(client: Client, settings: Settings, published: metrics::Tables) -> Result<()> {
-    let mut cluster = Cluster::new(client, settings);
-    let (tables, changed_tables) = watch_resources::<EmbeddingTable>(&mut cluster).await?;
-    let (_checkpoints, changed_checkpoints) = watch_resources::<EmbeddingCheckpoint>(&mut cluster).await?;
+    let ((tables, changed_tables), (checkpoints, changed_checkpoints)) = (unbounded(), unbounded());
+    let mut cluster = Cluster::new(client, settings, Errands::new(tables.clone()));
+    watch_resources::<EmbeddingTable>(&mut cluster, tables.clone()).await?;
+    watch_resources::<EmbeddingCheckpoint>(&mut cluster, checkpoints).await?;
     watch_children::<StatefulSet>(&mut cluster, &tables).await?;
     watch_children::<Pod>(&mut cluster, &tables).await?;
     watch_children::<PersistentVolumeClaim>(&mut cluster, &tables).await?;
@@ -53,14 +55,9 @@ pub async fn run(client: Client, settings: Settings, published: metrics::Tables)
 
 type Queue<K> = UnboundedSender<ObjectRef<K>>;
 
-async fn watch_resources<K: Object>(
-    cluster: &mut Cluster,
-) -> Result<(Queue<K>, UnboundedReceiver<ObjectRef<K>>)> {
-    let (queue, changes) = unbounded();
-    let sender = queue.clone();
-    let changed = move |resource: &K| drop(sender.unbounded_send(ObjectRef::from_obj(resource)));
-    cluster.watch(watcher::Config::default(), changed).await?;
-    Ok((queue, changes))
+async fn watch_resources<K: Object>(cluster: &mut Cluster, queue: Queue<K>) -> Result<()> {
+    let changed = move |resource: &K| drop(queue.unbounded_send(ObjectRef::from_obj(resource)));
+    cluster.watch(watcher::Config::default(), changed).await
 }
 
 async fn watch_children<K: Object>(cluster: &mut Cluster, tables: &Queue<EmbeddingTable>) -> Result<()> {

@@ -8,6 +8,7 @@ mod cluster;
 mod conditions;
 mod control;
 mod crd;
+mod errands;
 mod leader;
 mod metrics;
 mod objects;

@@ -3,13 +3,14 @@
 import base64
 import json
 import os
+import re
 import signal
 import ssl
 import subprocess
 import time
 import urllib.error
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import embank
@@ -60,6 +61,10 @@ def exists(*what):
     return bool(kubectl("get", "--ignore-not-found", "--output=name", *what))
 
 
+def uids(objects):
+    return {item["metadata"]["uid"] for item in objects}
+
+
 def secret(name):
     return {key: base64.b64decode(value).decode() for key, value in get("secret", name)["data"].items()}
 
@@ -69,10 +74,23 @@ def install(*values, chart=ROOT / "charts/embank"):
     repository, tag = os.environ["EMBANK_E2E_IMAGE"].split(":")
     parts = [f"monitoring.{part}.enabled=true" for part in ("podMonitor", "alerts", "dashboard")]
     values = ",".join([f"image.repository={repository}", f"image.tag={tag}", *parts, *values])
-    return run(
+    notes = run(
         *("helm", "upgrade", "--install", "embank", chart, "--namespace", OPERATOR_NAMESPACE),
         *("--set", values, "--wait", "--timeout=2m"),
     )
+    wait_for_operators()
+    return notes
+
+
+def is_up(pod):
+    ready = [c["status"] for c in pod["status"].get("conditions", []) if c["type"] == "Ready"]
+    return ready == ["True"] and "deletionTimestamp" not in pod["metadata"]
+
+
+def wait_for_operators():
+    """Helm doesn't wait for the pods that a change replaces to go."""
+    wanted = get("deployment/embank-operator", "--namespace", OPERATOR_NAMESPACE)["spec"]["replicas"]
+    eventually("the operator's pods", lambda: [is_up(pod) for pod in operators()] == [True] * wanted)
 
 
 def operators():
@@ -86,12 +104,13 @@ def leader():
 
 
 def process_of(pod):
-    """The folder in /proc of a pod's only process."""
+    """The folder in /proc of a pod's first process, and not of one that `kubectl exec` has left."""
     container = pod["status"]["containerStatuses"][0]["containerID"].split("//")[1]
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            if container in (process / "cgroup").read_text():
+            is_first = re.search(r"^NSpid:.*\s1$", (process / "status").read_text(), re.MULTILINE)
+            if is_first and container in (process / "cgroup").read_text():
                 found.append(process)
     (process,) = found
     return process
@@ -100,6 +119,16 @@ def process_of(pod):
 def kill(pod):
     """No signal from inside a container can kill its first process, so this does it from outside."""
     os.kill(int(process_of(pod).name), signal.SIGKILL)
+
+
+@contextmanager
+def held(pod):
+    """Once it is deleted, the pod stays stopped and gets no successor until the block ends."""
+    patch("pod", pod, metadata={"finalizers": ["example.com/held"]})
+    try:
+        yield
+    finally:
+        patch("pod", pod, metadata={"finalizers": None})
 
 
 class Table:
@@ -141,8 +170,8 @@ class Table:
         )
         return {(event["type"], event["reason"]) for event in found["items"]}
 
-    def wait_for(self, kind, status, reason):
-        """Returns the message of a condition, once that describes the present spec."""
+    def wait_for(self, kind, status, reason, words=""):
+        """Waits for a condition that describes the present spec. It must be one that lasts."""
 
         def messages():
             resource = self.resource()
@@ -152,16 +181,30 @@ class Table:
                 c["message"]
                 for c in conditions
                 if (c["type"], c["status"], c["reason"], c["observedGeneration"]) == wanted
+                and words in c["message"]
             ]
 
-        return eventually(f"{self.name} to report {reason}", messages)[0]
+        eventually(f"{self.name} to report {reason} {words}", messages)
 
     def wait_until_ready(self):
+        """After a change that isn't the spec's, `Ready` may be from before. So this looks at the pods too."""
         kubectl("wait", f"embeddingtable/{self.name}", "--for=condition=Ready", "--timeout=150s")
+        eventually(f"the pods of {self.name}", self.has_settled)
         return self
 
-    def wait_for_fault(self, reason):
-        return self.wait_for("Degraded", "True", reason)
+    def has_settled(self):
+        found = self.owned("statefulsets,pods")
+        sets, pods = ([item for item in found if item["kind"] == kind] for kind in ("StatefulSet", "Pod"))
+        if len(sets) != 1 or sets[0]["status"].get("observedGeneration") != sets[0]["metadata"]["generation"]:
+            return False
+        revisions = [is_up(pod) and pod["metadata"]["labels"]["controller-revision-hash"] for pod in pods]
+        return revisions == [sets[0]["status"]["updateRevision"]] * sets[0]["spec"]["replicas"]
+
+    def wait_for_fault(self, reason, words=""):
+        self.wait_for("Degraded", "True", reason, words)
+
+    def wait_for_event(self, severity, reason):
+        eventually(f"the event {reason}", lambda: (severity, reason) in self.events())
 
     def auth(self):
         return secret(f"{self.name}-auth")
@@ -182,9 +225,18 @@ class Table:
         tls = ssl.create_default_context(cadata=auth["ca.crt"])
         # The default from Python 3.13 on.
         tls.verify_flags |= ssl.VERIFY_X509_STRICT
-        try:
-            reply = urllib.request.urlopen(request, context=tls, timeout=60)
-        except urllib.error.HTTPError as refusal:
-            reply = refusal
-        with reply:
-            return reply.status, json.loads(reply.read() or "null")
+
+        def attempt():
+            """The Service's routes follow the pods with a delay, so every client has to retry."""
+            try:
+                reply = urllib.request.urlopen(request, context=tls, timeout=60)
+            except urllib.error.HTTPError as refusal:
+                reply = refusal
+            except urllib.error.URLError as failure:
+                if isinstance(failure.reason, ssl.SSLCertVerificationError):
+                    raise
+                return None
+            with reply:
+                return reply.status != 503 and (reply.status, json.loads(reply.read() or "null"))
+
+        return eventually(f"an answer from {request.full_url}", attempt)

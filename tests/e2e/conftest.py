@@ -2,7 +2,7 @@ import os
 
 import bucket
 import pytest
-from cluster import NAMESPACE, OPERATOR_NAMESPACE, CommandFailed, apply, install, kubectl
+from cluster import NAMESPACE, OPERATOR_NAMESPACE, CommandFailed, apply, eventually, exists, install, kubectl
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,12 +31,18 @@ def define_monitoring_kind(kind):
         "versions": [version],
     }
     apply("CustomResourceDefinition", f"{plural}.{group}", version="apiextensions.k8s.io/v1", spec=spec)
+    established = '--output=jsonpath={.status.conditions[?(@.type=="Established")].status}'
+    eventually(
+        f"{plural} to be served", lambda: kubectl("get", f"crd/{plural}.{group}", established) == "True"
+    )
 
 
 @pytest.fixture(scope="module", autouse=True)
 def no_leftovers(installation):
     kubectl("annotate", "embeddingtables", "--all", "--overwrite", "embank.dev/skip-final-checkpoint=true")
-    kubectl("delete", "embank", "--all", "--wait=false")
+    kubectl("delete", "embank,statefulsets", "--all", "--wait=false")
+    # Their pods would take room on the machine, and their conditions would show in the metrics.
+    eventually("earlier tables to go", lambda: not exists("embank,pods"))
 
 
 def pytest_collection_modifyitems(items):

@@ -90,7 +90,7 @@ def test_users_bring_their_own_secrets(tmp_path):
     apply("Secret", "our-tokens", version="v1", stringData=tokens)
     apply("Secret", "own-tls", version="v1", stringData=issue(tmp_path, ["own"]))
     table = Table("own").apply(shards=2, access={"tokensSecret": "our-tokens", "tlsSecret": "own-tls"})
-    assert "doesn't name own-0.own-shards" in table.wait_for_fault("InvalidSecret")
+    table.wait_for_fault("InvalidSecret", "doesn't name own-0.own-shards")
 
     patch("secret", "own-tls", stringData=issue(tmp_path, ["own", "*.own-shards"]))
     client = table.wait_until_ready().connect(tmp_path, token="our-write")

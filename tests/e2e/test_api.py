@@ -4,7 +4,7 @@ import re
 
 import bucket
 import pytest
-from cluster import ROOT, CommandFailed, Table, apply, eventually, get, kubectl
+from cluster import ROOT, CommandFailed, Table, apply, get, kubectl
 
 
 def test_the_examples_are_accepted():
@@ -101,10 +101,9 @@ def test_a_fixed_field_cannot_change(stuck, field, edit):
     ],
 )
 def test_a_stuck_table_says_why(stuck, name, reason, words):
-    message = stuck[name].wait_for_fault(reason)
-    assert words in message
-    assert stuck[name].wait_for("Ready", "False", reason) == message
-    eventually("the event", lambda: ("Warning", reason) in stuck[name].events())
+    stuck[name].wait_for_fault(reason, words)
+    stuck[name].wait_for("Ready", "False", reason, words)
+    stuck[name].wait_for_event("Warning", reason)
 
 
 def test_defaults_and_columns_show(stuck):

@@ -4,7 +4,7 @@ import time
 
 import bucket
 import pytest
-from cluster import CommandFailed, Table, apply, eventually, exists, get, kill, kubectl, patch
+from cluster import CommandFailed, Table, apply, eventually, exists, get, held, kill, kubectl, patch, uids
 
 IDS, ROWS = list(range(20)), [[id, 0, 0, 1] for id in range(20)]
 
@@ -39,7 +39,7 @@ def test_a_pod_has_what_it_needs_and_no_more(table):
     assert "tls.key" in files
     assert "ca.key" not in files
     assert "serviceaccount" not in files
-    assert table.events() >= {("Normal", "Serving")}
+    table.wait_for_event("Normal", "Serving")
     assert all(kind == "Normal" for kind, _ in table.events())
 
 
@@ -70,10 +70,11 @@ def test_only_one_shard_can_be_evicted_at_a_time(table):
         )
 
     eventually("the budget", lambda: get("pdb", "changing")["status"]["disruptionsAllowed"] == 1)
-    evict("changing-0")
-    with pytest.raises(CommandFailed, match="disruption budget"):
-        evict("changing-1")
-    eventually("the eviction to show", lambda: table.resource()["status"]["readyShards"] == 1)
+    with held("changing-0"):
+        evict("changing-0")
+        eventually("the eviction to show", lambda: table.resource()["status"]["readyShards"] == 1)
+        with pytest.raises(CommandFailed, match="disruption budget"):
+            evict("changing-1")
     assert_whole(table)
 
 
@@ -91,13 +92,11 @@ def test_drift_is_repaired_and_takes_no_volume_with_it(table):
     eventually("the label", lambda: "embank.dev/uid" in get("netpol", "changing")["metadata"]["labels"])
     eventually("what was deleted", lambda: exists("pdb/changing") and exists("service/changing-shards"))
 
-    old = get("pod", "changing-0")["metadata"]["uid"]
+    old = uids(table.owned("pods"))
     kubectl("delete", "statefulset", "changing")
-    eventually(
-        "new pods", lambda: old not in kubectl("get", "pods", "--output=json") and exists("pod/changing-0")
-    )
+    eventually("the old pods to go", lambda: not old & uids(table.owned("pods")))
     assert_whole(table)
-    assert {c["metadata"]["uid"] for c in claims} <= {c["metadata"]["uid"] for c in table.owned("pvc")}
+    assert uids(claims) <= uids(table.owned("pvc"))
 
 
 def test_a_bad_edit_stops_at_one_pod_and_heals_unaided_once_it_is_taken_back(table):
@@ -106,7 +105,7 @@ def test_a_bad_edit_stops_at_one_pod_and_heals_unaided_once_it_is_taken_back(tab
 
     healthy = first()["metadata"]["uid"]
     table.patch(pod={"image": "localhost:1/absent:0"}, caches={"gpu": {"rows": 100}})
-    assert "absent:0" in table.wait_for_fault("CannotStart")
+    table.wait_for_fault("CannotStart", "absent:0")
 
     # With the new manifest this pod would fail too, for want of a GPU.
     files = ("exec", "changing-0", "--", "ls", "/etc/embank")
@@ -123,11 +122,13 @@ def test_a_bad_edit_stops_at_one_pod_and_heals_unaided_once_it_is_taken_back(tab
 def test_volumes_grow_or_are_clearly_refused(table):
     runs = table.runs()
     table.patch(storage={"size": "20Gi"})
-    assert "can't grow to 20Gi" in table.wait_for_fault("VolumeCannotGrow")
-    table.patch(storage={"size": "10Gi"}).wait_for("Degraded", "False", "Healthy")
+    table.wait_for_fault("VolumeCannotGrow", "can't grow to 20Gi")
+    table.patch(storage={"size": "10Gi"}).wait_until_ready().wait_for("Degraded", "False", "Healthy")
 
     patch("storageclass", "standard", allowVolumeExpansion=True)
     table.patch(storage={"size": "20Gi"}).wait_for("Progressing", "True", "VolumeGrowing")
+    # The API server may refuse a claim until it has seen the class change.
+    table.wait_for("Degraded", "False", "Healthy")
     claims = table.wait_until_ready().owned("pvc")[:2]
     (template,) = get("statefulset", "changing")["spec"]["volumeClaimTemplates"]
     assert [claim["spec"]["resources"]["requests"] for claim in (*claims, template)] == [
@@ -140,7 +141,7 @@ def test_volumes_grow_or_are_clearly_refused(table):
             patch("pvc", claim["metadata"]["name"], "--subresource=status", status=status)
 
     play_the_driver(conditions=[{"type": "ControllerResizeError", "status": "True", "message": "over quota"}])
-    assert "over quota" in table.wait_for_fault("VolumeCannotGrow")
+    table.wait_for_fault("VolumeCannotGrow", "over quota")
     play_the_driver(conditions=None, capacity={"storage": "20Gi"})
     table.wait_for("Degraded", "False", "Healthy")
     table.wait_for("Progressing", "False", "Idle")
@@ -148,7 +149,7 @@ def test_volumes_grow_or_are_clearly_refused(table):
         table.patch(storage={"size": "15Gi"})
     assert table.runs() == runs
 
-    # The scaling by hand, above, made a third.
+    # The scaling by hand, above, may have made a third.
     table.delete()
     eventually("every claim to go", lambda: not table.owned("pvc"))
 

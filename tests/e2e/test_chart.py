@@ -16,6 +16,7 @@ from cluster import (
     leader,
     operators,
     run,
+    wait_for_operators,
 )
 
 ACCOUNT = f"--as=system:serviceaccount:{OPERATOR_NAMESPACE}:embank-operator"
@@ -47,11 +48,15 @@ def test_an_upgrade_changes_the_crd_and_a_standby_takes_over(tmp_path):
         names = [pod["metadata"]["name"] for pod in operators()]
         return {name: kubectl("logs", name, "--namespace", OPERATOR_NAMESPACE) for name in names}
 
-    first = eventually("a leader", leader)["metadata"]["name"]
-    assert [name for name, log in logs().items() if '"leading"' in log] == [first]
+    def leaders():
+        return [name for name, log in logs().items() if '"leading"' in log]
+
+    (first,) = eventually("a leader", leaders)
+    assert leader()["metadata"]["name"] == first
     kubectl("delete", "pod", first, "--namespace", OPERATOR_NAMESPACE)
     Table("led").apply().wait_until_ready()
-    assert sum('"leading"' in log for log in logs().values()) == 1
+    wait_for_operators()
+    assert len(leaders()) == 1
 
 
 def test_tables_outlive_an_uninstall_and_one_namespace_is_enough():
@@ -59,6 +64,7 @@ def test_tables_outlive_an_uninstall_and_one_namespace_is_enough():
     runs = table.runs()
     run("helm", "uninstall", "embank", "--namespace", OPERATOR_NAMESPACE, "--wait")
     try:
+        eventually("the operator to stop", lambda: not operators())
         assert table.request("/put", {"ids": [1], "values": [[1, 2, 3, 4]]})[0] == 200
         Table("elsewhere").apply("--namespace=default")
         assert f"namespace {NAMESPACE}" in install(f"watchNamespace={NAMESPACE}")

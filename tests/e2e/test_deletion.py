@@ -2,7 +2,7 @@
 
 import bucket
 import pytest
-from cluster import Table, eventually, exists, get, kubectl
+from cluster import Table, eventually, exists, get, kubectl, uids
 
 import embank
 
@@ -14,7 +14,7 @@ def rows(value):
 
 
 def claims(table):
-    return {claim["metadata"]["uid"] for claim in table.owned("pvc")}
+    return uids(table.owned("pvc"))
 
 
 def wait_until_gone(table):
@@ -62,7 +62,7 @@ def test_a_recreated_table_neither_adopts_nor_deletes_retained_volumes(tables):
 
     # With no bucket to come back from.
     lose_volume(table, 0)
-    assert "has lost its data" in table.wait_for_fault("ShardFailed")
+    table.wait_for_fault("ShardFailed", "has lost its data")
     table.delete()
     wait_until_gone(table)
     eventually("only the retained claim to be left", lambda: claims(table) == retained)
@@ -122,7 +122,7 @@ def test_the_final_checkpoint_can_be_skipped(tables):
     table = tables["skipped"]
     table.delete("--wait=false")
     table.wait_for("Checkpointed", "False", "CheckpointFailing")
-    assert "skip-final-checkpoint" in table.wait_for("Ready", "False", "Deleting")
+    table.wait_for("Ready", "False", "Deleting", "skip-final-checkpoint")
     kubectl("annotate", "embeddingtable", "skipped", "embank.dev/skip-final-checkpoint=true")
     eventually("the table and its volume to go", lambda: not exists("etable/skipped") and not claims(table))
 

@@ -7,6 +7,7 @@ import subprocess
 import urllib.parse
 import urllib.request
 from contextlib import suppress
+from functools import partial
 
 import bucket
 import pytest
@@ -103,14 +104,16 @@ def test_every_dashboard_query_gives_a_result(prometheus):
         dashboard = dashboard.replace(variable, value)
     queries = [target["expr"] for panel in json.loads(dashboard)["panels"] for target in panel["targets"]]
     assert len(queries) > 10
-    assert [expression for expression in queries if not query(expression)] == []
+    for expression in queries:
+        eventually(f"a result of {expression}", partial(query, expression))
 
 
 def test_the_alerts_name_real_metrics_and_spare_a_healthy_table(prometheus):
     for rule in rule_file()["groups"][0]["rules"]:
         metrics = set(re.findall(r"embank_\w+", rule["expr"])) - {"embank_table"}
-        assert [metric for metric in metrics if not query(metric)] == []
-        assert query(rule["expr"]) == [], rule["alert"]
+        for metric in metrics:
+            eventually(f"the metric {metric}", partial(query, metric))
+        eventually(f"{rule['alert']} to be silent", lambda rule=rule: not query(rule["expr"]))
 
 
 def test_each_alert_fires_in_promtool_and_has_a_runbook(tmp_path):

@@ -5,7 +5,7 @@ import re
 import time
 
 import bucket
-from cluster import OPERATOR_NAMESPACE, Table, apply, eventually, get, kubectl, leader, process_of
+from cluster import OPERATOR_NAMESPACE, Table, apply, eventually, kubectl, leader, process_of
 
 COUNT = 200
 # Two rounds of the operator's polling.
@@ -45,7 +45,6 @@ def count_requests(name, verbs):
 
 
 def test_an_idle_operator_writes_nothing_and_stays_small():
-    eventually("earlier tables to go", lambda: not get("etable")["items"])
     writes = count_requests("writes", ["create", "update", "patch", "delete", "deletecollection"])
     reads = count_requests("reads", ["get", "list"])
     serving = Table("serving").apply(checkpoints={"objectStore": bucket.object_store()}).wait_until_ready()
@@ -56,14 +55,18 @@ def test_an_idle_operator_writes_nothing_and_stays_small():
     kubectl("apply", "--filename=-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": tables}))
     eventually("every table to settle", lambda: kubectl("get", "etable").count("VolumeUnbound") == COUNT, 400)
     serving.wait_for("Checkpointed", "True", "CheckpointComplete")
-    # The last events follow their statuses.
-    time.sleep(3)
+    assert writes() > 10 * COUNT
 
-    before = writes(), reads()
-    assert before[0] > 10 * COUNT
-    time.sleep(IDLE_SECONDS)
+    def reads_while_silent():
+        """The last events follow their statuses, but an operator that writes at each poll never rests."""
+        before = writes(), reads()
+        time.sleep(IDLE_SECONDS)
+        return writes() == before[0] and f"{reads() - before[1]} reads"
+
+    # Spares most runs a second try.
+    time.sleep(3)
+    silence = eventually("the operator to write nothing", reads_while_silent)
     memory = (process_of(leader()) / "status").read_text()
     peak = int(re.search(r"VmHWM:\s+(\d+)", memory)[1]) / 1024
-    print(f"\n{writes() - before[0]} writes and {reads() - before[1]} reads; at most {peak:.0f} MiB so far")
-    assert writes() == before[0]
+    print(f"\nno writes and {silence}; at most {peak:.0f} MiB so far")
     assert peak < 100

@@ -9,7 +9,7 @@ from pathlib import Path
 import bucket
 import numpy as np
 import pytest
-from cluster import Table, eventually, get, install, kill, kubectl, leader, operators
+from cluster import Table, eventually, get, held, install, kill, kubectl, leader
 
 from recommender import DIMENSION, LEARNING_RATE, ReferenceTable, load_ratings, train
 
@@ -73,7 +73,7 @@ def test_a_requested_checkpoint_restores_onto_another_shard_count(training, tmp_
     bucket.create_secret("restore-keys")
     source = {"objectStore": bucket.object_store("restore-keys"), "table": "movies", "checkpoint": "misspelt"}
     copy = Table("copy").apply(**SPEC, shards=3, restoreFrom=source)
-    assert "misspelt" in copy.wait_for_fault("RestoreFailed")
+    copy.wait_for_fault("RestoreFailed", "misspelt")
     copy.patch(restoreFrom={"checkpoint": saved["id"]})
     copy.wait_until_ready()
     client = copy.connect(tmp_path)
@@ -130,9 +130,10 @@ def test_a_trainer_runs_through_rolls_and_kills_and_ends_with_exactly_the_refere
         try:
             goes_on()
             runs = table.runs()
-            table.patch(caches={"memory": {"rows": 500}}, checkpoints={"schedule": "* * * * *"})
-            table.wait_for("Progressing", "True", "Updating")
-            kill(leader())
+            with held("steady-1"):
+                table.patch(caches={"memory": {"rows": 500}}, checkpoints={"schedule": "* * * * *"})
+                table.wait_for("Progressing", "True", "Updating", "steady-1 is stopping")
+                kill(eventually("a leader", leader))
             table.wait_until_ready()
             assert not set(runs) & set(table.runs())
             assert all(s["caches"]["memory"]["capacityRows"] >= 500 for s in table.request("")[1]["shards"])
@@ -150,7 +151,6 @@ def test_a_trainer_runs_through_rolls_and_kills_and_ends_with_exactly_the_refere
 
             prefix = bucket.prefix(table)
             install("replicas=0")
-            eventually("the operator to stop", lambda: not operators())
             earlier = max(
                 [checkpoint["id"] for checkpoint in table.request("/checkpoints")[1]["checkpoints"]],
                 default="",

@@ -110,7 +110,10 @@ async fn secure_data(resource: &EmbeddingTable, children: &Children<'_>) -> kube
     if !table.created && findings.ready_shards == 0 {
         return Ok(Next::KeepVolumes);
     }
-    let why = match final_checkpoint(resource, children, &findings).await {
+    let deleted = resource.metadata.deletion_timestamp.as_ref().map(|time| time.0).unwrap_or_default();
+    let shard = FirstShard::connect(children).await;
+    let outcome = cluster.errands.latest(resource, async move { final_checkpoint(shard?, deleted).await });
+    let why = match outcome.unwrap_or_else(|| Err(Code::Unavailable.error("shard 0 hasn't answered yet"))) {
         Ok(message) => {
             cluster.announce(resource, Normal, "FinalCheckpoint", &message).await;
             return Ok(Next::FollowPolicy);
@@ -159,14 +162,9 @@ async fn is_namespace_terminating(children: &Children<'_>) -> bool {
 }
 
 /// Fails until the checkpoint is complete. It is found again by its name, so a restart loses nothing.
-async fn final_checkpoint(
-    resource: &EmbeddingTable,
-    children: &Children<'_>,
-    findings: &Findings,
-) -> Result<String> {
+async fn final_checkpoint(shard: FirstShard, deleted: Timestamp) -> Result<String> {
     let waiting = |message: String| Err(Code::Unavailable.error(message));
-    let Some(all) = &findings.checkpoints else { return waiting("shard 0 doesn't answer".into()) };
-    let deleted = resource.metadata.deletion_timestamp.as_ref().map(|time| time.0).unwrap_or_default();
+    let all = shard.checkpoints().await?;
     let name = Some(deleted.strftime("final-%Y%m%d-%H%M%S").to_string());
     let worth_waiting_for = all.iter().rfind(|checkpoint| checkpoint.name == name).filter(|checkpoint| {
         let is_recent = Timestamp::now().as_second() < checkpoint.created_at.as_second() + RETRY_SECONDS;
@@ -175,12 +173,7 @@ async fn final_checkpoint(
     });
     let checkpoint = match worth_waiting_for {
         Some(checkpoint) => checkpoint.clone(),
-        None => {
-            FirstShard::connect(children)
-                .await?
-                .take_checkpoint(&CheckpointRequest { name, step: None }, None)
-                .await?
-        }
+        None => shard.take_checkpoint(&CheckpointRequest { name, step: None }, None).await?,
     };
     match (checkpoint.url, checkpoint.error) {
         (Some(url), _) => Ok(format!("the final checkpoint is at {url}")),

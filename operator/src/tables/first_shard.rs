@@ -10,7 +10,7 @@ use embank_client::{Node, Options};
 use super::Children;
 use crate::objects::secrets::{self, CA_CERTIFICATE, PEER_TOKEN};
 
-/// Other tables wait for this reconcile's turn to end.
+/// The next call waits for this one to end.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct FirstShard {

@@ -56,11 +56,15 @@ async fn survey(resource: &EmbeddingTable, cluster: &Cluster) -> (Findings, kube
         findings.ready_shards = pods.iter().flatten().filter(|pod| readiness::is_ready(pod)).count() as u32;
         findings.is_whole = findings.ready_shards == table.spec.shards;
         if pods[0].as_deref().is_some_and(readiness::is_ready) {
-            // A table that the operator can't reach may serve its clients well.
-            let listed = async { FirstShard::connect(&children).await?.checkpoints().await }.await;
-            let complain =
-                |error: &_| tracing::warn!(table = %table.identity, "can't list checkpoints: {error}");
-            findings.checkpoints = listed.inspect_err(complain).ok();
+            let (shard, identity) = (FirstShard::connect(&children).await, table.identity.clone());
+            let listing = async move {
+                let listed = async { shard?.checkpoints().await }.await;
+                // A table that the operator can't reach may serve its clients well.
+                listed
+                    .inspect_err(|error| tracing::warn!(table = %identity, "can't list checkpoints: {error}"))
+                    .ok()
+            };
+            findings.checkpoints = cluster.errands.latest(resource, listing).flatten();
         }
     }
     (findings, outcome)

@@ -155,8 +155,10 @@ fn revision_of(pod: &Pod) -> Option<&String> {
     pod.labels().get("controller-revision-hash")
 }
 
+/// A pod that is stopping keeps its condition until a probe fails.
 pub fn is_ready(pod: &Pod) -> bool {
-    condition(pod, "Ready").is_some_and(|ready| ready.status == "True")
+    pod.metadata.deletion_timestamp.is_none()
+        && condition(pod, "Ready").is_some_and(|ready| ready.status == "True")
 }
 
 fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
