@@ -172,6 +172,28 @@ spec:
                     - message: this must be the name of a Secret in the table's namespace
                       rule: self.matches('^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$')
                 type: object
+              admission:
+                description: Keeps ids that few updates name from becoming rows. Off by default.
+                nullable: true
+                properties:
+                  minUpdates:
+                    description: |-
+                      An id without a row gets one in this update of it, from 1 to 255. Its gradients in the updates
+                      before are dropped.
+                    format: uint32
+                    maximum: 255.0
+                    minimum: 1.0
+                    type: integer
+                  size:
+                    description: |-
+                      RAM in each shard for counting, at 8 bytes an id. When it is full, the ids that were seen
+                      longest ago are forgotten. Defaults to 64Mi, and is at least 16Ki.
+                    nullable: true
+                    pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$
+                    x-kubernetes-int-or-string: true
+                required:
+                - minUpdates
+                type: object
               caches:
                 default:
                   memory:
@@ -448,11 +470,14 @@ spec:
                   rule: self == oldSelf
               dtype:
                 default: float32
-                description: 'How the weights are stored: `float32`, `float16` or `bfloat16`. Can''t change.'
+                description: |-
+                  How the weights are stored: `float32`, `float16` or `bfloat16`. Can't change. With `follow` it is how
+                  rows are cached, whatever the source has, and may be `int8` too.
                 enum:
                 - float32
                 - float16
                 - bfloat16
+                - int8
                 type: string
                 x-kubernetes-validations:
                 - message: dtype can't change
@@ -463,6 +488,11 @@ spec:
                 enum:
                 - journal
                 - checkpoint
+                type: string
+              expireAfter:
+                description: Drops rows that haven't been written for this long, such as `30d`, `12h` or `90s`. Off by default.
+                nullable: true
+                pattern: ^([1-9][0-9]{0,3}d|[1-9][0-9]{0,4}h|[1-9][0-9]{0,6}[ms])$
                 type: string
               finalCheckpoint:
                 default:
@@ -478,6 +508,62 @@ spec:
                     maximum: 4294967295.0
                     minimum: 1.0
                     type: integer
+                type: object
+              follow:
+                description: |-
+                  Makes this a read-only table that serves another's checkpoints. `checkpoint: latest` follows the
+                  newest, and anything else pins one.
+                nullable: true
+                properties:
+                  checkpoint:
+                    default: latest
+                    description: A checkpoint's id or name, a step such as `step=1000`, or `latest`.
+                    type: string
+                  namespace:
+                    description: The namespace of the source table. Needed only where the name is ambiguous.
+                    nullable: true
+                    type: string
+                  objectStore:
+                    description: The bucket that the source table uploaded to.
+                    properties:
+                      allowHttp:
+                        default: false
+                        description: Allow an endpoint without TLS.
+                        type: boolean
+                      ambientCredentials:
+                        default: false
+                        description: Use the identity of the machine or pod instead of keys.
+                        type: boolean
+                      credentialsSecret:
+                        description: |-
+                          A Secret that holds the cloud's usual variables, such as `AWS_ACCESS_KEY_ID`. Standalone
+                          runs take those from the environment.
+                        nullable: true
+                        type: string
+                      endpoint:
+                        description: The address of a compatible service, such as MinIO.
+                        nullable: true
+                        type: string
+                      region:
+                        description: The region of an S3 bucket.
+                        nullable: true
+                        type: string
+                      url:
+                        description: '`s3://bucket/prefix`, `gs://bucket/prefix`, `az://container/prefix` or `file:///folder`.'
+                        type: string
+                    required:
+                    - url
+                    type: object
+                  table:
+                    description: The name of the source table.
+                    type: string
+                  uid:
+                    description: The uid of the source table. Needed only where the name is ambiguous.
+                    nullable: true
+                    type: string
+                required:
+                - objectStore
+                - table
                 type: object
               initializer:
                 default:
@@ -1399,6 +1485,13 @@ spec:
                     nullable: true
                     type: array
                 type: object
+              replicas:
+                default: 1
+                description: How many copies of each shard serve lookups, from 1 to 64. More than one needs `follow`.
+                format: uint32
+                maximum: 64.0
+                minimum: 1.0
+                type: integer
               restoreFrom:
                 description: A checkpoint to start from. Read once, when the table is first created.
                 nullable: true
