@@ -17,12 +17,16 @@ use crate::journal::{self, Record, RetryKeys};
 use crate::shard::{Core, spawn};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// The number of a copy that never becomes the base.
+const SCRATCH_BASE: u64 = 0;
 
 #[derive(Clone, PartialEq)]
 pub enum Purpose {
     Trim,
     Checkpoint(CheckpointId),
     Stop,
+    /// Gives the dirty rows their ages, by writing them back.
+    Expiry,
 }
 
 #[derive(Default)]
@@ -97,7 +101,9 @@ impl Core {
             Purpose::Stop => self.check_sound()?,
             _ => self.check_writable(&writer)?,
         }
-        let base = self.journal.rotate()?;
+        // Without a journal, a crash must still return to the last checkpoint.
+        let is_scratch = purpose == Purpose::Expiry && self.folder.state().unlogged;
+        let base = if is_scratch { SCRATCH_BASE } else { self.journal.rotate()? };
         let retry_keys = writer.retry_keys.records(Instant::now());
         let cut = Cut { purpose: purpose.clone(), base, rows: self.stack.begin_cut(), retry_keys };
         drop(writer);
@@ -124,6 +130,9 @@ impl Core {
     fn finish(&self, cut: &Cut) -> Result<()> {
         // Marks can't be taken back, so no error ends this part.
         self.keep_trying(|| self.stack.finish_cut(&self.folder.base(cut.base)), |_| true)?;
+        if cut.base == SCRATCH_BASE {
+            return self.folder.remove_other_bases();
+        }
         self.keep_trying(|| self.commit(cut), |error| error.code.is_retryable())
     }
 
@@ -154,7 +163,7 @@ impl Core {
             state.base = cut.base;
             state.unlogged &= cut.purpose != Purpose::Stop;
             state.base_is = match &cut.purpose {
-                Purpose::Trim => "the last trim of its journal".into(),
+                Purpose::Trim | Purpose::Expiry => "the last trim of its journal".into(),
                 Purpose::Checkpoint(id) => format!("checkpoint {id}"),
                 Purpose::Stop => "its last clean stop".into(),
             };

@@ -30,7 +30,9 @@ pub struct Header {
     retry_key: RetryKey,
     /// The hyperparameters in force, since the spec may change before a replay.
     pub settings: Settings,
-    padding: [u8; 32],
+    /// Unless zero, the fingerprint of the request, of which the body is only the admitted part.
+    pub narrowed_from: u64,
+    padding: [u8; 24],
 }
 
 impl Header {
@@ -68,6 +70,11 @@ impl Header {
 
     pub fn retry_key(&self) -> Option<RetryKey> {
         (self.has_retry_key != 0).then_some(self.retry_key)
+    }
+
+    /// What a retry of the request is compared with.
+    pub fn request_fingerprint(&self) -> u64 {
+        if self.narrowed_from == 0 { self.fingerprint } else { self.narrowed_from }
     }
 
     pub fn entry_bytes(&self) -> u64 {
