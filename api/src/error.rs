@@ -22,6 +22,10 @@ pub enum Code {
     RolledBack,
     /// The request contradicts what is already there, such as a checkpoint's name.
     Conflict,
+    /// The table follows another's checkpoints, and takes no writes or checkpoints of its own.
+    ReadOnly,
+    /// The request names a version that a serving table doesn't hold.
+    WrongVersion,
     TooLarge,
     UnsupportedMediaType,
     /// The request names a shard that this node doesn't run, or ids of another shard.
@@ -56,7 +60,7 @@ impl Code {
             Self::Forbidden => 403,
             Self::NotFound | Self::RowNotFound => 404,
             Self::MethodNotAllowed => 405,
-            Self::RolledBack | Self::Conflict => 409,
+            Self::RolledBack | Self::Conflict | Self::ReadOnly | Self::WrongVersion => 409,
             Self::TooLarge => 413,
             Self::UnsupportedMediaType => 415,
             Self::WrongShard => 421,

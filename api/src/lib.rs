@@ -3,10 +3,12 @@
 
 pub mod checkpoint;
 mod error;
+pub mod follow;
 pub mod key;
 pub mod manifest;
 pub mod plan;
 pub mod request;
+pub mod reshard;
 pub mod spec;
 pub mod split;
 pub mod stats;

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::Checkpoint;
+use crate::follow::FollowStatus;
+use crate::reshard::Resharding;
 use crate::spec::TableSpec;
 pub use crate::stats::{CacheStats, ShardStatus};
 use crate::{Result, ensure};
@@ -35,6 +37,10 @@ pub struct TableStatus {
     pub checkpoint_error: Option<String>,
     /// The long work that is under way.
     pub transfers: Vec<Transfer>,
+    /// The move to another shard count that is under way, or that last failed.
+    pub resharding: Option<Resharding>,
+    /// Of a table with `spec.follow`.
+    pub follow: Option<FollowStatus>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -12,7 +12,9 @@
 //! ```
 
 mod checkpoints;
+mod layout;
 mod node;
+pub mod replicas;
 pub mod route;
 mod shard;
 mod table;

@@ -99,6 +99,15 @@ impl Node {
         Ok(Self { url, ..self.clone() })
     }
 
+    /// The same node, for calls that aren't retried.
+    pub(crate) fn impatient(&self) -> Self {
+        Self { patience: Duration::ZERO, ..self.clone() }
+    }
+
+    pub(crate) fn patience(&self) -> Duration {
+        self.patience
+    }
+
     pub fn url(&self) -> &str {
         self.url.as_str().trim_end_matches('/')
     }
@@ -220,7 +229,7 @@ impl Call<'_> {
     }
 
     pub(crate) fn retries(&self) -> Retries {
-        Retries { patience: self.patience, deadline: None, pause: FIRST_PAUSE }
+        Retries::within(self.patience)
     }
 
     /// Gives a successful reply whose body is still to be read.
@@ -270,14 +279,30 @@ pub(crate) struct Retries {
 }
 
 impl Retries {
-    pub async fn pause_or_fail(&mut self, error: Error) -> Result<()> {
-        let deadline = *self.deadline.get_or_insert_with(|| Instant::now() + self.patience);
-        if !error.code.is_retryable() || Instant::now() + self.pause > deadline {
-            return Err(error);
+    pub fn within(patience: Duration) -> Self {
+        Self { patience, deadline: None, pause: FIRST_PAUSE }
+    }
+
+    pub fn from_now(patience: Duration) -> Self {
+        Self { deadline: Some(Instant::now() + patience), ..Self::within(patience) }
+    }
+
+    pub fn has_time(&mut self) -> bool {
+        Instant::now() + self.pause <= *self.deadline.get_or_insert_with(|| Instant::now() + self.patience)
+    }
+
+    /// Waits before the next attempt, if there is time for one.
+    pub async fn pause(&mut self) -> bool {
+        if !self.has_time() {
+            return false;
         }
         // Jitter keeps the clients of a restarted node from returning all at once.
         tokio::time::sleep(self.pause.mul_f64(rand::random_range(0.5..1.0))).await;
         self.pause = LONGEST_PAUSE.min(2 * self.pause);
-        Ok(())
+        true
+    }
+
+    pub async fn pause_or_fail(&mut self, error: Error) -> Result<()> {
+        if error.code.is_retryable() && self.pause().await { Ok(()) } else { Err(error) }
     }
 }

@@ -1,9 +1,13 @@
+use embank_api::checkpoint::CheckpointId;
 use embank_api::request::{Lookup, Write};
 use embank_api::split::Distinct;
-use embank_api::wire::{MAX_BODY_BYTES, Message, SAFETENSORS, SHARD_HEADER, tensors};
+use embank_api::wire::{
+    MAX_BODY_BYTES, Message, SAFETENSORS, SHARD_HEADER, SHARDS_HEADER, VERSION_HEADER, tensors,
+};
 use embank_api::{Code, Result, ensure};
 use reqwest::Method;
 
+use crate::replicas::Replica;
 use crate::route::{Destination, Guards};
 use crate::{Call, Node};
 
@@ -19,6 +23,8 @@ pub struct RemoteShard {
     pub table: String,
     /// Makes the node refuse, rather than forward, what isn't its own.
     pub shard: Option<u32>,
+    /// The count that `shard` is one of. A table that has since been resharded refuses it.
+    pub shards: u32,
     pub dimension: usize,
 }
 
@@ -26,7 +32,7 @@ impl RemoteShard {
     fn call(&self, route: &str, epoch: Option<u64>) -> Call<'_> {
         let call = self.node.call(Method::POST, &["v1", "tables", &self.table, route]).epoch(epoch);
         match self.shard {
-            Some(shard) => call.with(|request| request.header(SHARD_HEADER, shard)),
+            Some(shard) => call.with(|it| it.header(SHARD_HEADER, shard).header(SHARDS_HEADER, self.shards)),
             None => call,
         }
     }
@@ -35,22 +41,56 @@ impl RemoteShard {
         self.call(route, epoch).body(SAFETENSORS, tensors::encode(message, self.dimension).to_vec())
     }
 
+    /// Fills `out`, and gives the version that a serving table named.
+    async fn read(
+        &self,
+        lookup: &Lookup<'_>,
+        epoch: Option<u64>,
+        version: Option<&CheckpointId>,
+        out: &mut [f32],
+    ) -> Result<Option<CheckpointId>> {
+        let worth_a_look = lookup.bags.is_none() && out.len() >= DEDUPLICATE_FROM_NUMBERS;
+        let distinct = worth_a_look.then(|| Distinct::of(&lookup.ids));
+        let Some(Distinct { ids, index_of }) =
+            distinct.filter(|distinct| distinct.ids.len() * 5 < lookup.ids.len() * 4)
+        else {
+            return self.fetch(lookup, epoch, version, out, |_| {}).await;
+        };
+        let width = self.dimension;
+        let fewer = Lookup { missing: lookup.missing, ..Lookup::of(&ids) };
+        // Ids come in the order of their first position, so `out` fills while the rest is on its way.
+        let mut unfilled = out.chunks_exact_mut(width).zip(index_of).peekable();
+        let spread = |rows: &[f32]| {
+            while let Some((row, index)) =
+                unfilled.next_if(|(_, index)| (*index as usize) * width < rows.len())
+            {
+                row.copy_from_slice(&rows[index as usize * width..][..width]);
+            }
+        };
+        self.fetch(&fewer, epoch, version, &mut vec![0.0; ids.len() * width], spread).await
+    }
+
     /// Fills `out`, and shows `progress` the whole rows so far as they arrive. A retry starts again.
     async fn fetch(
         &self,
         lookup: &Lookup<'_>,
         epoch: Option<u64>,
+        version: Option<&CheckpointId>,
         out: &mut [f32],
         mut progress: impl FnMut(&[f32]),
-    ) -> Result<()> {
+    ) -> Result<Option<CheckpointId>> {
         let message = Message::of_lookup(lookup);
         self.check_fits(&message)?;
         let call = self.post("lookup", &message, epoch);
+        let call =
+            version.into_iter().fold(call, |call, id| call.with(|it| it.header(VERSION_HEADER, id.as_str())));
         let mut retries = call.retries();
-        while let Err(error) = self.receive_values(&call, out, &mut progress).await {
-            retries.pause_or_fail(error).await?;
+        loop {
+            match self.receive_values(&call, out, &mut progress).await {
+                Err(error) => retries.pause_or_fail(error).await?,
+                version => return version,
+            }
         }
-        Ok(())
     }
 
     async fn receive_values(
@@ -58,11 +98,13 @@ impl RemoteShard {
         call: &Call<'_>,
         out: &mut [f32],
         progress: &mut impl FnMut(&[f32]),
-    ) -> Result<()> {
+    ) -> Result<Option<CheckpointId>> {
         let (url, dimension, rows) = (self.node.url(), self.dimension, out.len() / self.dimension);
         let unexpected =
             || Code::Internal.error(format!("{url} didn't answer with {rows} rows of {dimension} numbers"));
         let mut response = call.attempt().await?;
+        let version = response.headers().get(VERSION_HEADER);
+        let version = version.and_then(|id| id.to_str().ok()?.to_owned().try_into().ok());
         let (mut header, mut filled) = (Vec::new(), 0);
         while let Some(chunk) = response.chunk().await.map_err(|error| call.failure(error))? {
             let numbers = tensors::take_header(&mut header, &chunk);
@@ -72,7 +114,7 @@ impl RemoteShard {
             progress(&out[..filled / size_of::<f32>() / dimension * dimension]);
         }
         let expected = filled == size_of_val(out) && tensors::is_values_header(&header, rows, dimension);
-        expected.then_some(()).ok_or_else(unexpected)
+        expected.then_some(version).ok_or_else(unexpected)
     }
 
     /// A node would hang up on a larger body, which looks like a failure worth retrying.
@@ -93,25 +135,7 @@ impl Destination for RemoteShard {
     }
 
     async fn lookup(&self, lookup: &Lookup<'_>, epoch: Option<u64>, out: &mut [f32]) -> Result<()> {
-        let worth_a_look = lookup.bags.is_none() && out.len() >= DEDUPLICATE_FROM_NUMBERS;
-        let distinct = worth_a_look.then(|| Distinct::of(&lookup.ids));
-        let Some(Distinct { ids, index_of }) =
-            distinct.filter(|distinct| distinct.ids.len() * 5 < lookup.ids.len() * 4)
-        else {
-            return self.fetch(lookup, epoch, out, |_| {}).await;
-        };
-        let width = self.dimension;
-        let fewer = Lookup { missing: lookup.missing, ..Lookup::of(&ids) };
-        // Ids come in the order of their first position, so `out` fills while the rest is on its way.
-        let mut unfilled = out.chunks_exact_mut(width).zip(index_of).peekable();
-        let spread = |rows: &[f32]| {
-            while let Some((row, index)) =
-                unfilled.next_if(|(_, index)| (*index as usize) * width < rows.len())
-            {
-                row.copy_from_slice(&rows[index as usize * width..][..width]);
-            }
-        };
-        self.fetch(&fewer, epoch, &mut vec![0.0; ids.len() * width], spread).await
+        self.read(lookup, epoch, None, out).await.map(drop)
     }
 
     fn check_write(&self, write: &Write) -> Result<()> {
@@ -133,5 +157,27 @@ impl Destination for RemoteShard {
         let message = Message::of_ids(ids);
         self.check_fits(&message)?;
         self.post("prefetch", &message, epoch).send().await.map(drop)
+    }
+}
+
+/// Its node must have no patience: a reply that broke off can't be finished from another version.
+impl Replica for RemoteShard {
+    fn is_remote(&self) -> bool {
+        true
+    }
+
+    async fn lookup_version(
+        &self,
+        lookup: &Lookup<'_>,
+        version: Option<&CheckpointId>,
+        out: &mut [f32],
+    ) -> Result<CheckpointId> {
+        let named = self.read(lookup, None, version, out).await?;
+        let (table, url) = (&self.table, self.node.url());
+        named.ok_or_else(|| Code::InvalidConfig.error(format!("table {table} at {url} has no spec.follow")))
+    }
+
+    async fn prefetch_served(&self, ids: &[i64]) -> Result<()> {
+        self.prefetch(ids, None).await
     }
 }

@@ -2,7 +2,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use embank_api::checkpoint::{Checkpoint, CheckpointRequest, Restored};
+use embank_api::checkpoint::{Checkpoint, CheckpointId, CheckpointRequest, Restored};
 use embank_api::request::{Lookup, Write};
 use embank_api::spec::TableSpec;
 use embank_api::status::TableStatus;
@@ -11,8 +11,9 @@ use rand::TryRng;
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
 
+use crate::layout::{Addresses, Layout, addresses_in};
 use crate::route::{self, Guards};
-use crate::{Node, Options, RemoteShard};
+use crate::{Node, Options, replicas};
 
 /// An address where nothing has ever answered is more likely wrong than restarting.
 const FIRST_CONTACT_PATIENCE: Duration = Duration::from_secs(5);
@@ -22,22 +23,45 @@ const FIRST_CONTACT_PATIENCE: Duration = Duration::from_secs(5);
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Session {
     url: String,
-    name: String,
-    spec: TableSpec,
+    pub(crate) name: String,
+    pub(crate) spec: TableSpec,
     epoch: u64,
-    /// Each shard's node, if the shards run apart.
-    addresses: Option<Vec<String>>,
+    pub(crate) addresses: Addresses,
+}
+
+impl Session {
+    pub(crate) fn of(first: &Node, status: TableStatus) -> Self {
+        let addresses = addresses_in(&status);
+        let TableStatus { name, spec, epoch, .. } = status;
+        Self { url: first.url().into(), name, spec, epoch, addresses }
+    }
 }
 
 /// A connection to a table. Every call is retried within [`Options::patience`], and a write is
-/// applied once however often it is sent. Clones share connections.
+/// applied once however often it is sent. It follows the table to another shard count, and spreads
+/// lookups over a serving table's replicas. Clones share connections.
 #[derive(Clone)]
 pub struct Table {
-    node: Node,
-    session: Session,
+    layout: Arc<Layout>,
+    dimension: usize,
+    /// Whether the table has `spec.follow`.
+    is_serving: bool,
     /// After a rollback by someone else, every call fails until the caller connects again.
     epoch: Arc<AtomicU64>,
-    shards: Vec<RemoteShard>,
+}
+
+/// Makes a call by the table's routes, and makes all of it again if they change. As a function it would
+/// take an async closure, whose future can't be shown to be `Send`.
+macro_rules! routed {
+    ($table:expr, |$routes:ident| $call:expr) => {{
+        let mut journey = $table.layout.journey($table.epoch.load(Relaxed));
+        loop {
+            let $routes = $table.layout.routes();
+            if let Some(outcome) = journey.attempt(&$routes, $call).await {
+                break outcome;
+            }
+        }
+    }};
 }
 
 /// From the kernel, since a forked child would repeat its parent's generator, and so its keys.
@@ -51,12 +75,16 @@ impl Table {
     pub async fn connect(url: &str, name: &str, options: &Options) -> Result<Self> {
         let node = Node::new(url, options)?;
         node.call(Method::GET, &["healthz"]).patience_at_most(FIRST_CONTACT_PATIENCE).send().await?;
-        Self::join(node, name, options).await
+        let session = Session::of(&node, node.status(name).await?);
+        Self::new(node, session, options)
     }
 
     /// Connects anew, which accepts the table's present state after a rollback.
     pub async fn reconnect(&self, options: &Options) -> Result<Self> {
-        Self::join(Node::new(self.node.url(), options)?, self.name(), options).await
+        let first = Node::new(self.layout.first.url(), options)?;
+        let status =
+            routed!(self, |routes| async { first.at(routes.entry.url())?.status(self.name()).await })?;
+        Self::resume(Session::of(&first, status), options)
     }
 
     /// Goes on with a session on connections of its own. It sends nothing until the first call.
@@ -64,97 +92,118 @@ impl Table {
         Self::new(Node::new(&session.url, options)?, session, options)
     }
 
-    async fn join(node: Node, name: &str, options: &Options) -> Result<Self> {
-        let TableStatus { name, spec, epoch, shards, .. } = node.status(name).await?;
-        let addresses = shards.into_iter().map(|shard| shard.address).collect();
-        let session = Session { url: node.url().into(), name, spec, epoch, addresses };
-        Self::new(node, session, options)
-    }
-
     fn new(node: Node, session: Session, options: &Options) -> Result<Self> {
-        let dimension = session.spec.dimension as usize;
-        let remote = |node, shard| RemoteShard { node, table: session.name.clone(), shard, dimension };
-        let addresses = session.addresses.iter().flatten().filter(|_| options.direct);
-        let owners: Vec<_> = addresses.map(|url| node.at(url)).collect::<Result<_>>()?;
-        // Loopback that leads to a cluster is a port-forward, from where the pods are out of reach.
-        let is_tunnel = node.is_loopback() && !owners.iter().all(Node::is_loopback);
-        let shards = if owners.len() > 1 && !is_tunnel {
-            (0..).zip(owners).map(|(shard, owner)| remote(owner, Some(shard))).collect()
-        } else {
-            vec![remote(node.clone(), None)]
-        };
-        Ok(Self { node, epoch: Arc::new(session.epoch.into()), session, shards })
+        Ok(Self {
+            layout: Arc::new(Layout::new(node, &session, options.direct)?),
+            dimension: session.spec.dimension as usize,
+            is_serving: session.spec.follow.is_some(),
+            epoch: Arc::new(session.epoch.into()),
+        })
     }
 
     pub fn session(&self) -> Session {
-        Session { epoch: self.epoch.load(Relaxed), ..self.session.clone() }
+        let (Layout { first, name, .. }, routes) = (&*self.layout, self.layout.routes());
+        let (spec, addresses) = (routes.spec.clone(), routes.addresses.clone());
+        Session {
+            url: first.url().into(),
+            name: name.clone(),
+            spec,
+            epoch: self.epoch.load(Relaxed),
+            addresses,
+        }
     }
 
+    /// The node that was first connected to.
     pub fn node(&self) -> &Node {
-        &self.node
+        &self.layout.first
     }
 
     pub fn name(&self) -> &str {
-        &self.session.name
+        &self.layout.name
     }
 
-    pub fn spec(&self) -> &TableSpec {
-        &self.session.spec
+    /// As of the last layout that this client has seen.
+    pub fn spec(&self) -> TableSpec {
+        self.layout.routes().spec.clone()
     }
 
     fn epoch(&self) -> Option<u64> {
         Some(self.epoch.load(Relaxed))
     }
 
-    fn dimension(&self) -> usize {
-        self.spec().dimension as usize
-    }
-
     /// One row for each id or bag, one after another.
     pub async fn lookup(&self, lookup: &Lookup<'_>) -> Result<Vec<f32>> {
-        let mut values = vec![0.0; lookup.result_rows() * self.dimension()];
+        let mut values = vec![0.0; lookup.result_rows() * self.dimension];
         self.lookup_into(lookup, &mut values).await?;
         Ok(values)
     }
 
-    pub async fn lookup_into(&self, lookup: &Lookup<'_>, out: &mut [f32]) -> Result<()> {
-        route::lookup(&self.shards, self.dimension(), lookup, self.epoch(), out).await
+    /// Of a serving table, it gives the version that all of the rows are from.
+    pub async fn lookup_into(&self, lookup: &Lookup<'_>, out: &mut [f32]) -> Result<Option<CheckpointId>> {
+        let (dimension, patience) = (self.dimension, self.node().patience());
+        if self.is_serving {
+            return routed!(self, |routes| replicas::lookup(
+                &routes.replicas,
+                dimension,
+                lookup,
+                None,
+                patience,
+                out
+            ))
+            .map(Some);
+        }
+        routed!(self, |routes| route::lookup(&routes.shards, dimension, lookup, self.epoch(), out))
+            .map(|()| None)
     }
 
     pub async fn write(&self, write: &Write<'_>) -> Result<()> {
+        if self.is_serving {
+            return Err(replicas::read_only(self.name()));
+        }
+        // One key for every layout, so that the new shards know what the old ones applied.
         let guards = Guards { epoch: self.epoch(), retry_key: Some(&new_retry_key()?) };
-        route::write(&self.shards, self.dimension(), write, guards).await
+        routed!(self, |routes| route::write(&routes.shards, self.dimension, write, guards))
     }
 
     /// Asks the shards to load these rows into their caches, without waiting for that.
     pub async fn prefetch(&self, ids: &[i64]) -> Result<()> {
-        route::prefetch(&self.shards, ids, self.epoch()).await
+        if self.is_serving {
+            return routed!(self, |routes| replicas::prefetch(&routes.replicas, ids, self.node().patience()));
+        }
+        routed!(self, |routes| route::prefetch(&routes.shards, ids, self.epoch()))
     }
 
     pub async fn status(&self) -> Result<TableStatus> {
-        self.node.call(Method::GET, &["v1", "tables", self.name()]).epoch(self.epoch()).receive().await
+        routed!(self, |routes| async {
+            let call = routes.entry.call(Method::GET, &["v1", "tables", self.name()]).epoch(self.epoch());
+            let status: TableStatus = call.receive().await?;
+            self.layout.adopt(&routes, &routes.entry, status.clone());
+            Ok(status)
+        })
     }
 
     /// Returns once the checkpoint's contents are fixed or, with `wait`, once it is complete or failed.
     pub async fn checkpoint(&self, request: &CheckpointRequest, wait: bool) -> Result<Checkpoint> {
         let guards = Guards { epoch: self.epoch(), retry_key: Some(&new_retry_key()?) };
-        self.node.create_checkpoint(self.name(), request, wait, guards).await
+        routed!(self, |routes| routes.entry.create_checkpoint(self.name(), request, wait, guards))
     }
 
     /// Takes every shard back to a checkpoint. This connection goes on from there; others get `RolledBack`.
     pub async fn restore(&self, checkpoint: &str) -> Result<Restored> {
-        let restored = self.node.keyed_restore(self.name(), checkpoint, Some(&new_retry_key()?)).await?;
+        let key = new_retry_key()?;
+        let restored =
+            routed!(self, |routes| routes.entry.keyed_restore(self.name(), checkpoint, Some(&key)))?;
         self.epoch.fetch_max(restored.epoch, Relaxed);
         Ok(restored)
     }
 
     /// Oldest first.
     pub async fn checkpoints(&self) -> Result<Vec<Checkpoint>> {
-        self.node.checkpoints(self.name()).await
+        routed!(self, |routes| routes.entry.checkpoints(self.name()))
     }
 
     /// Takes an id or a name.
     pub async fn delete_checkpoint(&self, checkpoint: &str) -> Result<()> {
-        self.node.delete_checkpoint(self.name(), checkpoint).await
+        routed!(self, |routes| routes.entry.delete_checkpoint(self.name(), checkpoint))
     }
 }

@@ -68,6 +68,7 @@ impl TableConfig {
             node: node.clone(),
             table: name.clone(),
             shard: Some(index),
+            shards,
             dimension: spec.dimension as usize,
         };
         Ok((*shard..shard + 1, (0..).zip(peers).filter(|(index, _)| index != shard).map(remote).collect()))
@@ -265,6 +266,8 @@ impl Table {
             last_checkpoint: checkpoint::select(&checkpoints, checkpoint::LATEST).ok().cloned(),
             checkpoint_error: checkpoint::trouble(&checkpoints).map(String::from),
             transfers,
+            resharding: None,
+            follow: None,
         })
     }
 

@@ -194,7 +194,7 @@ impl Backend {
     pub fn spec(&self, py: Python) -> Outcome<TableSpec> {
         Ok(match &self.current(py)?.table {
             Table::Local(table) => table.spec().clone(),
-            Table::Remote(table, _) => table.spec().clone(),
+            Table::Remote(table, _) => table.spec(),
         })
     }
 
@@ -217,7 +217,7 @@ impl Backend {
     }
 
     pub fn lookup<'a>(&'a self, py: Python, lookup: Lookup<'a>, out: &'a mut [f32]) -> Outcome<Job<'a, ()>> {
-        self.job(py, self.timeout, either!(|table| table.lookup_into(&lookup, out)))
+        self.job(py, self.timeout, either!(|table| async { table.lookup_into(&lookup, out).await.map(drop) }))
     }
 
     pub fn write<'a>(&'a self, py: Python, write: Write<'a>) -> Outcome<Job<'a, ()>> {

@@ -15,6 +15,8 @@ pub const SAFETENSORS: &str = "application/x-safetensors";
 pub const PROBLEM: &str = "application/problem+json";
 pub const EPOCH_HEADER: &str = "embank-epoch";
 pub const SHARD_HEADER: &str = "embank-shard";
+pub const SHARDS_HEADER: &str = "embank-shards";
+pub const VERSION_HEADER: &str = "embank-version";
 pub const RETRY_KEY_HEADER: &str = "idempotency-key";
 /// The limit on a request's body, and on a reply's.
 pub const MAX_BODY_BYTES: usize = 256 << 20;
