@@ -37,18 +37,18 @@ impl Share {
     }
 }
 
-/// Deals the ids out. A share has only the bags that hold some of its ids.
+/// Deals the ids out to their owners, and drops those with none. A share has only the bags that hold some of its ids.
 fn deal(
     ids: &[i64],
     bags: Option<&Bags>,
     shards: u32,
+    owner: impl Fn(i64) -> Option<u32>,
     weight: impl Fn(&Bags, usize, usize) -> f32,
 ) -> Vec<Share> {
     let mut shares = vec![Share::default(); shards as usize];
-    let owner = |id: i64| Key::of(id).shard(shards) as usize;
     let Some(bags) = bags else {
         for (position, &id) in ids.iter().enumerate() {
-            let share = &mut shares[owner(id)];
+            let Some(share) = owner(id).map(|owner| &mut shares[owner as usize]) else { continue };
             share.ids.push(id);
             share.rows.push(position as u32);
         }
@@ -56,7 +56,7 @@ fn deal(
     };
     for (bag, range) in bags.ranges(ids.len()).enumerate() {
         for position in range.clone() {
-            let share = &mut shares[owner(ids[position])];
+            let Some(share) = owner(ids[position]).map(|owner| &mut shares[owner as usize]) else { continue };
             if share.rows.last() != Some(&(bag as u32)) {
                 share.rows.push(bag as u32);
                 share.offsets.push(share.ids.len() as i64);
@@ -68,6 +68,10 @@ fn deal(
     shares
 }
 
+fn by_key(shards: u32) -> impl Fn(i64) -> Option<u32> {
+    move |id| Some(Key::of(id).shard(shards))
+}
+
 fn parts<R>(shares: Vec<Share>, request: impl Fn(&mut Share) -> R) -> Vec<Part<R>> {
     let needed = (0..).zip(shares).filter(|(_, share)| !share.ids.is_empty());
     needed.map(|(shard, mut share)| Part { shard, request: request(&mut share), rows: share.rows }).collect()
@@ -75,11 +79,14 @@ fn parts<R>(shares: Vec<Share>, request: impl Fn(&mut Share) -> R) -> Vec<Part<R
 
 pub fn split_lookup(lookup: &Lookup, shards: u32) -> Vec<Part<Lookup<'static>>> {
     let bags = lookup.bags.as_ref();
-    parts(deal(&lookup.ids, bags, shards, |bags, position, _| bags.weight(position)), |share| Lookup {
-        bags: bags.map(|bags| share.take_bags(bags.weights.is_some())),
-        ids: std::mem::take(&mut share.ids).into(),
-        missing: lookup.missing,
-    })
+    parts(
+        deal(&lookup.ids, bags, shards, by_key(shards), |bags, position, _| bags.weight(position)),
+        |share| Lookup {
+            bags: bags.map(|bags| share.take_bags(bags.weights.is_some())),
+            ids: std::mem::take(&mut share.ids).into(),
+            missing: lookup.missing,
+        },
+    )
 }
 
 /// Combines each part's answer into `out`, the answer to `lookup`.
@@ -107,9 +114,23 @@ pub fn merge_lookup<'a>(
 }
 
 pub fn split_write(write: &Write, shards: u32, dimension: usize) -> Vec<Part<Write<'static>>> {
+    deal_write(write, shards, dimension, by_key(shards))
+}
+
+/// What a write does to the ids that are kept, unless there are none.
+pub fn part_of(write: &Write, dimension: usize, keep: impl Fn(i64) -> bool) -> Option<Write<'static>> {
+    deal_write(write, 1, dimension, |id| keep(id).then_some(0)).pop().map(|part| part.request)
+}
+
+fn deal_write(
+    write: &Write,
+    shards: u32,
+    dimension: usize,
+    owner: impl Fn(i64) -> Option<u32>,
+) -> Vec<Part<Write<'static>>> {
     let bags = if let Write::Update(update) = write { update.bags.as_ref() } else { None };
     // A part doesn't know the whole bag's length, so a mean travels as weights.
-    let shares = deal(write.ids(), bags, shards, |bags, position, len| bags.share(position, len));
+    let shares = deal(write.ids(), bags, shards, owner, |bags, position, len| bags.share(position, len));
     parts(shares, |share| {
         let ids = std::mem::take(&mut share.ids).into();
         match write {

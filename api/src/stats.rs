@@ -60,6 +60,9 @@ pub struct StoreStats {
     /// How often a write waited for room in the queue, and for how long in all.
     pub stalls: u64,
     pub stall_seconds: f64,
+    pub expired_rows: u64,
+    /// How often an update left an id without a row, because of `admission`.
+    pub unadmitted_ids: u64,
     pub journal_bytes: u64,
     pub volume_bytes: u64,
     pub volume_free_bytes: u64,

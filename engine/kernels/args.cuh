@@ -95,9 +95,14 @@ static_assert(sizeof(Args) == 408, "keep in step with src/gpu/args.rs");
 #define ROW_KERNELS(name)          \
   KERNEL(name##_1) { name<1>(a); } \
   KERNEL(name##_4) { name<4>(a); }
-// One that reads weights has two more, for half precision.
-#define WEIGHT_KERNELS(name)                   \
-  KERNEL(name##_1) { name<1, false>(a); }      \
-  KERNEL(name##_4) { name<4, false>(a); }      \
-  KERNEL(name##_half_1) { name<1, true>(a); }  \
-  KERNEL(name##_half_4) { name<4, true>(a); }
+// One that reads weights has two more, for half precision. BITS is the size of a stored weight.
+#define WEIGHT_KERNELS(name)                 \
+  KERNEL(name##_1) { name<1, 32>(a); }       \
+  KERNEL(name##_4) { name<4, 32>(a); }       \
+  KERNEL(name##_half_1) { name<1, 16>(a); }  \
+  KERNEL(name##_half_4) { name<4, 16>(a); }
+// A lookup has two for int8 besides, which is never written here.
+#define LOOKUP_KERNELS(name)                \
+  WEIGHT_KERNELS(name)                      \
+  KERNEL(name##_int8_1) { name<1, 8>(a); }  \
+  KERNEL(name##_int8_4) { name<4, 8>(a); }

@@ -3,7 +3,7 @@
 
 constexpr u32 GATHER_ROWS = 4;
 
-template <int N, bool HALF>
+template <int N, int BITS>
 __device__ inline void gather(const Args& a) {
   report_located(a);
   Group group(a);
@@ -15,7 +15,7 @@ __device__ inline void gather(const Args& a) {
   for (u32 column = group.lane * N; column < a.dimension; column += group.size * N) {
     Floats<N> values[GATHER_ROWS];
     for (u32 i = 0; i < GATHER_ROWS; i++) {
-      if (rows[i]) values[i] = load_weights<N, HALF>(a, rows[i], column);
+      if (rows[i]) values[i] = load_weights<N, BITS>(a, rows[i], column);
     }
     for (u32 i = 0; i < GATHER_ROWS; i++) {
       if (rows[i]) floats_at<N>(a.rows + (first + i) * a.dimension + column) = values[i];
@@ -23,4 +23,4 @@ __device__ inline void gather(const Args& a) {
   }
 }
 
-WEIGHT_KERNELS(gather)
+LOOKUP_KERNELS(gather)

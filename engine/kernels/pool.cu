@@ -4,7 +4,7 @@
 
 constexpr u32 POOL_ROWS = 4;
 
-template <int N, bool HALF, bool STAGED>
+template <int N, int BITS, bool STAGED>
 __device__ inline void pool_rows(const Args& a) {
   Group group(a);
   if (group.number >= a.bags) return;
@@ -17,7 +17,7 @@ __device__ inline void pool_rows(const Args& a) {
       for (u32 i = 0; i < POOL_ROWS; i++) refs[i] = first + i < end ? a.refs[first + i] : NO_ROW;
       for (u32 i = 0; i < POOL_ROWS; i++) {
         const float* row = row_of<STAGED>(a, refs[i]).weights;
-        values[i] = row ? load_weights<N, HALF>(a, row, column) : Floats<N>{};
+        values[i] = row ? load_weights<N, BITS>(a, row, column) : Floats<N>{};
       }
       for (u32 i = 0; i < POOL_ROWS; i++) {
         float weight = a.id_weights && first + i < end ? a.id_weights[first + i] : 1.0f;
@@ -33,10 +33,10 @@ __device__ inline void pool_rows(const Args& a) {
   }
 }
 
-template <int N, bool HALF>
+template <int N, int BITS>
 __device__ inline void pool(const Args& a) {
   report_located(a);
-  a.window_count ? pool_rows<N, HALF, true>(a) : pool_rows<N, HALF, false>(a);
+  a.window_count ? pool_rows<N, BITS, true>(a) : pool_rows<N, BITS, false>(a);
 }
 
-WEIGHT_KERNELS(pool)
+LOOKUP_KERNELS(pool)

@@ -1,4 +1,4 @@
-// Weights as they are stored, as in src/maths/precision.rs. HALF stands for both 16-bit dtypes.
+// Weights as they are stored, as in src/maths/precision.rs. BITS of 16 stands for both such dtypes.
 #pragma once
 #include "hash.cuh"
 #include "rows.cuh"
@@ -8,11 +8,21 @@ struct alignas(2 * N) Halves {
   u16 at[N];
 };
 
-template <int N, bool HALF>
+template <int N>
+struct alignas(N) Bytes {
+  u8 at[N];
+};
+
+template <int N, int BITS>
 __device__ inline Floats<N> load_weights(const Args& a, const float* row, u32 column) {
-  if (!HALF) return floats_at<N>(row + column);
-  Halves<N> halves = *(const Halves<N>*)((const u16*)row + column);
+  if (BITS == 32) return floats_at<N>(row + column);
   Floats<N> weights;
+  if (BITS == 8) {
+    Bytes<N> steps = *(const Bytes<N>*)((const u8*)(row + 2) + column);
+    for (int k = 0; k < N; k++) weights.at[k] = row[1] + row[0] * (float)steps.at[k];
+    return weights;
+  }
+  Halves<N> halves = *(const Halves<N>*)((const u16*)row + column);
   for (int k = 0; k < N; k++) {
     u32 half = halves.at[k];
     // Moving the exponent by a product gets subnormals right too. No stored weight is infinite.
@@ -29,7 +39,7 @@ __device__ inline u32 hash_of_row(const Args& a, const Group& group, i64 id, con
 }
 
 // Halves are rounded stochastically.
-template <int N, bool HALF>
+template <int N, int BITS>
 __device__ inline void store_weights(const Args& a, float* row, u32 column, Floats<N> weights, Floats<N> gradient,
                                      u32 row_hash) {
   Halves<N> halves;
@@ -41,6 +51,6 @@ __device__ inline void store_weights(const Args& a, float* row, u32 column, Floa
     u32 float16 = min(((lifted + (dice >> 19)) >> 13) - ((size < least ? 113 : 112) << 10), 0x7bffu);
     halves.at[k] = (__float_as_uint(weights.at[k]) >> 16 & 0x8000) | (a.dtype == BFLOAT16 ? bfloat16 : float16);
   }
-  if (HALF) *(Halves<N>*)((u16*)row + column) = halves;
-  if (!HALF) floats_at<N>(row + column) = weights;
+  if (BITS == 16) *(Halves<N>*)((u16*)row + column) = halves;
+  if (BITS == 32) floats_at<N>(row + column) = weights;
 }

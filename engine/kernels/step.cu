@@ -45,7 +45,7 @@ __device__ inline void step_with_pairs(const Args& a, float rate, Floats<N> grad
   floats_at<N>(state + a.dimension) = second;
 }
 
-template <int N, bool HALF>
+template <int N, int BITS>
 __device__ inline void step(const Args& a) {
   Group group(a);
   u32 leader = group.number;
@@ -55,14 +55,14 @@ __device__ inline void step(const Args& a) {
   Row row = row_of(a, ref);
   if (!row.weights || a.counters->invalid) return;
 
-  u32 row_hash = HALF ? hash_of_row(a, group, a.ids[leader], row.weights) : 0;
+  u32 row_hash = BITS == 16 ? hash_of_row(a, group, a.ids[leader], row.weights) : 0;
   // Lanes have read words that others are about to write.
-  if (HALF) __syncwarp(group.mask);
+  if (BITS == 16) __syncwarp(group.mask);
   float rate = a.optimizer == ADAM ? adam_rate(a, group, row.state + 2 * a.dimension) : a.learning_rate;
   if (a.optimizer == ROWWISE_ADAGRAD) {
     float squares = 0, before = *row.state;
     for (u32 column = group.lane * N; column < a.dimension; column += group.size * N) {
-      Floats<N> weights = load_weights<N, HALF>(a, row.weights, column);
+      Floats<N> weights = load_weights<N, BITS>(a, row.weights, column);
       Floats<N> gradient = decayed(a, gradient_of<N>(a, leader, own, followers, column), weights);
       for (int k = 0; k < N; k++) squares += gradient.at[k] * gradient.at[k];
     }
@@ -71,7 +71,7 @@ __device__ inline void step(const Args& a) {
     rate /= sqrtf(total) + a.eps;
   }
   for (u32 column = group.lane * N; column < a.dimension; column += group.size * N) {
-    Floats<N> weights = load_weights<N, HALF>(a, row.weights, column);
+    Floats<N> weights = load_weights<N, BITS>(a, row.weights, column);
     Floats<N> summed = gradient_of<N>(a, leader, own, followers, column), gradient = decayed(a, summed, weights);
     if (a.optimizer == ADAGRAD) {
       Floats<N> squares = floats_at<N>(row.state + column);
@@ -86,7 +86,7 @@ __device__ inline void step(const Args& a) {
     } else {
       for (int k = 0; k < N; k++) weights.at[k] -= rate * gradient.at[k];
     }
-    store_weights<N, HALF>(a, row.weights, column, weights, summed, row_hash);
+    store_weights<N, BITS>(a, row.weights, column, weights, summed, row_hash);
   }
 }
 

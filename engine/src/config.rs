@@ -1,11 +1,16 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use embank_api::manifest::TableDefinition;
 use embank_api::plan::Plan;
 use embank_api::spec::{Dtype, RowLayout, TableSpec};
+use embank_api::{Result, ensure};
 
 use crate::Workers;
+
+/// The time since 1970. It never goes back.
+pub type Clock = Arc<dyn Fn() -> Duration + Send + Sync>;
 
 #[derive(Clone)]
 pub struct ShardConfig {
@@ -17,6 +22,8 @@ pub struct ShardConfig {
     pub created_marker: Option<PathBuf>,
     pub workers: Arc<Workers>,
     pub tuning: Tuning,
+    /// What rows age by.
+    pub clock: Clock,
     /// Called at each [`Moment`] with no lock held, so that a test can keep a thread there.
     pub observer: Arc<dyn Fn(Moment) + Send + Sync>,
 }
@@ -29,12 +36,16 @@ pub enum Moment {
     BeforeFill,
     /// A cut has marked the dirty rows, and is about to write them.
     BeforeSweep,
+    /// Expiry has found old rows in the store, and is about to delete them.
+    BeforeExpiry,
 }
 
 impl ShardConfig {
     pub fn new(table: TableDefinition, shard: u32, data_dir: PathBuf, workers: Arc<Workers>) -> Self {
+        let (time_of_day, start) = (UNIX_EPOCH.elapsed().unwrap_or_default(), Instant::now());
         Self {
             tuning: Tuning::of(&table.spec),
+            clock: Arc::new(move || time_of_day + start.elapsed()),
             created_marker: None,
             table,
             shard,
@@ -42,6 +53,15 @@ impl ShardConfig {
             workers,
             observer: Arc::new(|_| {}),
         }
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        let TableDefinition { identity, spec } = &self.table;
+        identity.validate()?;
+        spec.validate()?;
+        let (shard, shards, name) = (self.shard, spec.shards, &identity.name);
+        ensure!(shard < shards, InvalidConfig, "there is no shard {shard}: table {name} has {shards}");
+        Ok(())
     }
 
     /// The SSD tier's file.
@@ -80,6 +100,8 @@ pub struct Tuning {
     /// Whether the SSD tier tries these.
     pub direct_io: bool,
     pub io_uring: bool,
+    /// Otherwise rows expire only in [`crate::Shard::expire`].
+    pub expires_unasked: bool,
 }
 
 impl Tuning {
@@ -96,6 +118,7 @@ impl Tuning {
             retry_keys: 1 << 22,
             direct_io: true,
             io_uring: true,
+            expires_unasked: true,
         }
     }
 }

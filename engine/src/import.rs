@@ -125,9 +125,4 @@ impl Stack {
         self.imported_bytes.fetch_add((bulk.ids.len() * host.shape.bytes()) as u64, Relaxed);
         self.release_from_gpu(&bulk.ids)
     }
-
-    fn release_from_gpu(&self, ids: &[i64]) -> Result<()> {
-        let Some(gpu) = &self.gpu else { return Ok(()) };
-        ids.chunks(gpu.stage_rows()).try_for_each(|ids| gpu.bypass(&self.host, ids, || Ok(())))
-    }
 }

@@ -3,7 +3,6 @@
 use std::borrow::Cow;
 
 use embank_api::request::{Bags, Lookup, Missing, Pooling, Update, Write};
-use embank_api::spec::Durability;
 use embank_api::{Code, Result};
 
 use crate::Shard;
@@ -108,12 +107,14 @@ impl Shard {
         let (gpu, core) = (self.gpu()?, &self.core);
         let host = &core.stack.host;
         // A journal needs the request in host memory, and the disk takes far longer than the copy.
-        if core.config.table.spec.durability == Durability::Checkpoint {
+        if !core.is_logged() {
             Write::Update(Update { learning_rate, ..Update::default() }).validate(host.shape.dimension)?;
             let writer = core.writer.lock();
             core.check_writable(&writer)?;
             let step = core.step(learning_rate, step)?;
-            let batch = Batch { most_misses: Some(core.stack.room()), ..request.batch() };
+            // Admission is the host's to decide, for any id that may have no row.
+            let most_misses = if writer.admission.is_some() { 0 } else { core.stack.room() };
+            let batch = Batch { most_misses: Some(most_misses), ..request.batch() };
             let apply = || gpu.update_in_place(host, request.stream(), &batch, step);
             if core.or_fault(apply)? == Verdict::Done {
                 return Ok(());

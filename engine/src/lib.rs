@@ -6,11 +6,13 @@
 //! dirty rows in an instant and writes them in the background; it trims the journal, takes a
 //! checkpoint and ends a clean stop.
 
+mod admission;
 mod changes;
 mod checksum;
 mod config;
 mod cut;
 mod disk;
+mod expiry;
 mod ghosts;
 mod gpu;
 mod host;
@@ -19,6 +21,8 @@ mod in_place;
 mod journal;
 mod maths;
 mod memory;
+mod running;
+mod serving;
 mod shard;
 mod slab;
 mod ssd;
@@ -28,10 +32,12 @@ mod system;
 mod timing;
 mod warm;
 mod workers;
+mod write;
 
-pub use config::{Moment, ShardConfig, Tuning};
+pub use config::{Clock, Moment, ShardConfig, Tuning};
 pub use disk::*;
 pub use gpu::gpu_needs;
 pub use in_place::{GpuArrays, GpuRequest};
+pub use serving::ServingShard;
 pub use shard::Shard;
 pub use workers::Workers;

@@ -1,46 +1,42 @@
-//! A shard's operations, and the order in which a write is logged, applied and acknowledged.
+//! A shard's operations, and how it opens, recovers and stops.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::thread::JoinHandle;
 use std::time::Instant;
 
 use embank_api::checkpoint::CheckpointId;
-use embank_api::key::Key;
 use embank_api::plan::Plan;
 use embank_api::request::{Lookup, Write};
 use embank_api::spec::{Durability, OptimizerKind};
 use embank_api::stats::StoreStats;
 use embank_api::status::{Epoch, Knowledge, ShardStatus};
-use embank_api::wire::{Message, tensors};
-use embank_api::{Code, Context, Error, Result, ensure};
+use embank_api::wire::tensors;
+use embank_api::{Code, Error, Result, ensure};
 use parking_lot::Mutex;
 
+use crate::admission::Counts;
 use crate::config::Shape;
 use crate::cut::{Cutter, Purpose};
-use crate::gpu::GpuTier;
-use crate::journal::{self, Header, Journal, RetryKey, RetryKeys};
+use crate::expiry::Expiry;
+use crate::journal::{self, Journal, RetryKey, RetryKeys};
 use crate::maths::Step;
-use crate::ssd::SsdTier;
-use crate::stack::{Prepared, Stack};
-use crate::store::Store;
+use crate::running::Running;
+pub(crate) use crate::running::spawn;
+use crate::stack::Stack;
+use crate::store::{Ages, Store};
 use crate::{Folder, LocalCheckpoint, ShardConfig};
 
-/// Prefetches that may wait. One that is further behind would come too late to help.
-const PREFETCH_BACKLOG: usize = 4;
 /// Replaying a change to a row takes as long as this much journal does. A pooled update has less.
 const BYTES_PER_CHANGE: u64 = 26;
-const PREFETCH_IDS: usize = 1 << 22;
 
 /// An open shard. Every method blocks, and may be called from many threads.
 ///
 /// Dropping it without [`Shard::close`] is a crash: the next open recovers.
 pub struct Shard {
-    // Dropped in this order: the channel ends the prefetcher, and the threads end before the core.
-    prefetches: SyncSender<Vec<i64>>,
-    _threads: Threads,
+    // First, so that its threads end before the core.
+    running: Running,
+    expiry: Option<Expiry>,
     pub(crate) core: Arc<Core>,
 }
 
@@ -51,6 +47,8 @@ pub(crate) struct Core {
     /// Held while a write is logged and applied, so both happen in one order.
     pub writer: Mutex<Writer>,
     pub cutter: Cutter,
+    pub expired_rows: AtomicU64,
+    pub unadmitted_ids: AtomicU64,
     epoch: Epoch,
     /// Set when memory may no longer match the journal. Only opening the shard again mends that.
     fault: OnceLock<Error>,
@@ -60,35 +58,16 @@ pub(crate) struct Core {
 
 pub(crate) struct Writer {
     pub retry_keys: RetryKeys,
+    pub admission: Option<Counts>,
     closed: bool,
-}
-
-struct Threads {
-    stack: Arc<Stack>,
-    handles: Vec<JoinHandle<()>>,
-}
-
-impl Drop for Threads {
-    fn drop(&mut self) {
-        self.stack.host.stop_flusher();
-        for handle in self.handles.drain(..) {
-            let _ = handle.join();
-        }
-    }
 }
 
 impl Drop for Shard {
     fn drop(&mut self) {
         self.core.stack.host.stop_flusher();
+        self.expiry = None;
         self.core.cutter.abandon();
     }
-}
-
-pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    std::thread::Builder::new()
-        .name(format!("embank-{name}"))
-        .spawn(work)
-        .or_code(Code::Unavailable, "starting a thread")
 }
 
 impl Shard {
@@ -104,33 +83,27 @@ impl Shard {
         }
         folder.tidy()?;
         let spec = &config.table.spec;
+        ensure!(spec.follow.is_none(), InvalidConfig, "a table with spec.follow has no rows of its own");
         let (plan, shape) = (Plan::of(spec)?, Shape::of(&spec.layout()));
         let (store, rows) = folder.with_reserve(|| {
             let (live, rows) = folder.reset_live()?;
             Ok((Store::open(&live, shape, plan.store_cache_bytes, spec.caches.store.direct_io)?, rows))
         })?;
-        let stack = Arc::new(Stack::new(&config, &plan, store, rows)?);
-
-        let (prefetches, wanted) = sync_channel::<Vec<i64>>(PREFETCH_BACKLOG);
-        let flushing = stack.clone();
-        let mut threads = Threads {
-            stack: stack.clone(),
-            handles: vec![spawn("flush", move || flushing.host.run_flusher())?],
-        };
-        if stack.host.ssd.get().is_some() {
-            let caching = stack.clone();
-            threads.handles.push(spawn("ssd", move || {
-                caching.host.ssd.get().into_iter().for_each(SsdTier::run_writer)
-            })?);
-        }
-        stack.load_whole_shard(&config)?;
-
         let base = folder.state().base;
+        match spec.expire_after {
+            Some(_) => _ = store.ages.set(Ages::resume(&folder.base(base), config.clock.clone())?),
+            None => Ages::forget(&folder.base(base))?,
+        }
+        let admission = spec.counted_admission().map(Counts::new).transpose()?;
+        let mut running = Running::start(Stack::new(&config, &plan, &spec.layout(), store, rows)?, &config)?;
+        running.add("flush", |stack| stack.host.run_flusher())?;
+        let stack = running.stack.clone();
+
         let keys_path = journal::keys_path(&folder.journal(), base);
         let mut retry_keys = RetryKeys::load(&keys_path, config.tuning.retry_keys, Instant::now())?;
         let journal = Journal::recover(folder.journal(), base, |header, body| {
             if let Some(key) = header.retry_key() {
-                retry_keys.insert(key, header.fingerprint, Instant::now());
+                retry_keys.insert(key, header.request_fingerprint(), Instant::now());
             }
             let entry = tensors::decode(body)?;
             if let Some(bulk) = stack.logged_bulk(&folder.journal(), &entry)? {
@@ -156,114 +129,44 @@ impl Shard {
             state.unlogged = spec.durability == Durability::Checkpoint;
         })?;
 
-        let prefetching = stack.clone();
-        // A prefetch is a hint: the lookup that follows will meet the same error and report it.
-        threads
-            .handles
-            .push(spawn("prefetch", move || wanted.iter().for_each(|ids| drop(prefetching.prefetch(&ids))))?);
         let core = Core {
             config,
             stack,
             journal,
-            writer: Mutex::new(Writer { retry_keys, closed: false }),
+            writer: Mutex::new(Writer { retry_keys, admission, closed: false }),
             cutter: Cutter::default(),
+            expired_rows: AtomicU64::new(0),
+            unadmitted_ids: AtomicU64::new(0),
             epoch: folder.state().knowledge.epoch,
             fault: OnceLock::new(),
             folder,
         };
-        let shard = Self { prefetches, _threads: threads, core: Arc::new(core) };
-        shard.learn(&Knowledge::default()).map(|_| shard)
+        let mut shard = Self { running, expiry: None, core: Arc::new(core) };
+        shard.learn(&Knowledge::default())?;
+        shard.expiry = Expiry::start(&shard.core)?;
+        Ok(shard)
     }
 
     /// Fills `out`, which has room for exactly [`Lookup::result_rows`] rows.
     pub fn lookup(&self, lookup: &Lookup, out: &mut [f32]) -> Result<()> {
-        lookup.validate()?;
-        self.core.check_owned(&lookup.ids)?;
-        let expected = lookup.result_rows() * self.core.stack.host.shape.dimension;
-        ensure!(
-            out.len() == expected,
-            InvalidRequest,
-            "the result has {expected} numbers, not {}",
-            out.len()
-        );
         self.core.check_sound()?;
         self.core.stack.lookup(lookup, out)
     }
 
     /// Starts loading rows into the caches, and returns at once.
     pub fn prefetch(&self, ids: &[i64]) -> Result<()> {
-        self.core.check_owned(ids)?;
-        let _ = self.prefetches.try_send(ids[..ids.len().min(PREFETCH_IDS)].to_vec());
-        Ok(())
+        self.running.prefetch(ids)
     }
 
     /// Returns once the write is applied and, with a journal, durable. A write that repeats a
     /// `retry_key` isn't applied again.
     pub fn write(&self, write: &Write, retry_key: Option<&str>) -> Result<()> {
-        let core = &self.core;
-        let spec = &core.config.table.spec;
-        let dimension = spec.dimension as usize;
-        write.validate(dimension)?;
-        core.check_owned(write.ids())?;
-        if let Write::Import(import) = write {
-            let (given, kept) = (import.state_len(), core.stack.host.shape.state_len);
-            ensure!(
-                given == 0 || given == kept,
-                InvalidRequest,
-                "state has rows of {given} numbers, but the table's optimiser keeps {kept}"
-            );
-            for (row, state) in import.state.chunks(kept.max(1)).enumerate() {
-                if let Some(column) = spec.optimizer.kind.impossible_state(dimension, state) {
-                    return Err(
-                        Code::InvalidRequest.error(format!("state[{row}][{column}] can't be negative"))
-                    );
-                }
-            }
-        }
-        let step = if let Write::Update(update) = write {
-            core.step(update.learning_rate, update.step)
-        } else {
-            core.step(None, None)
-        }?;
+        self.core.write(write, retry_key.map(RetryKey::of))
+    }
 
-        let logged = spec.durability == Durability::Journal;
-        let retry_key = retry_key.map(RetryKey::of);
-        let mut prepared = core.stack.prepare(write, step, true)?;
-        let message = match &prepared {
-            Prepared::Bulk(bulk, _) => bulk.entry(),
-            _ => Message::of_write(write, dimension),
-        };
-        let entry = (logged || retry_key.is_some()).then(|| {
-            let body = tensors::encode(&message, dimension);
-            (Header::new(write.kind(), &body, retry_key, step), body)
-        });
-        let keyed = retry_key.zip(entry.as_ref().map(|(header, _)| header.fingerprint));
-        if logged && core.is_trim_due() {
-            core.begin_cut(Purpose::Trim)?;
-        }
-
-        let mut writer = core.writer.lock();
-        core.check_writable(&writer)?;
-        let is_repeat = |(key, fingerprint)| writer.retry_keys.is_repeat(key, fingerprint, Instant::now());
-        if keyed.map(is_repeat).transpose()? != Some(true) {
-            core.stack.admit(&mut prepared)?;
-            if let Some((header, body)) = entry.filter(|_| logged) {
-                let log = || core.journal.append(header, &body);
-                if let Prepared::Bulk(bulk, _) = &prepared {
-                    bulk.attach(&core.folder.journal(), log)
-                } else {
-                    log()
-                }?;
-            }
-            if let Some((key, fingerprint)) = keyed {
-                writer.retry_keys.insert(key, fingerprint, Instant::now());
-            }
-            core.or_fault(|| core.stack.apply(&prepared, &core.folder))?;
-        }
-        // A repeat waits too, since the first attempt may not be durable yet.
-        let end = core.journal.end();
-        drop(writer);
-        core.or_fault(|| core.journal.sync(end))
+    /// Runs a round of expiry now, if the table has `expireAfter`, and waits for it.
+    pub fn expire(&self) -> Result<()> {
+        self.expiry.iter().try_for_each(|expiry| expiry.rounds.run())
     }
 
     /// Fixes the contents of a checkpoint: every write that has returned, and none begun later.
@@ -337,30 +240,18 @@ impl Shard {
     }
 
     pub fn status(&self) -> ShardStatus {
-        let Core { config, stack, journal, .. } = &*self.core;
-        ShardStatus {
-            index: config.shard,
-            address: None,
-            rows: stack.host.rows(),
-            device: stack.device(),
-            caches: stack.stats(),
-            store: StoreStats { journal_bytes: journal.bytes_since_cut(), ..stack.host.store_stats() },
-            paths: stack.paths(),
-        }
+        let (core, status) = (&self.core, self.core.stack.status());
+        let store = StoreStats {
+            journal_bytes: core.journal.bytes_since_cut(),
+            expired_rows: core.expired_rows.load(Relaxed),
+            unadmitted_ids: core.unadmitted_ids.load(Relaxed),
+            ..status.store
+        };
+        ShardStatus { store, ..status }
     }
 }
 
 impl Core {
-    fn check_owned(&self, ids: &[i64]) -> Result<()> {
-        let (shard, shards) = (self.config.shard, self.config.table.spec.shards);
-        match (shards > 1).then(|| ids.iter().find(|&&id| Key::of(id).shard(shards) != shard)).flatten() {
-            Some(id) => {
-                Err(Code::WrongShard.error(format!("id {id} doesn't belong to shard {shard} of {shards}")))
-            }
-            None => Ok(()),
-        }
-    }
-
     pub fn step(&self, learning_rate: Option<f32>, step: Option<u64>) -> Result<Step> {
         let optimizer = &self.config.table.spec.optimizer;
         let counts_from_zero = optimizer.kind == OptimizerKind::Adam && step == Some(0);
@@ -369,7 +260,7 @@ impl Core {
     }
 
     pub fn check_sound(&self) -> Result<()> {
-        self.stack.gpu.iter().try_for_each(GpuTier::check_sound)?;
+        self.stack.check_sound()?;
         self.fault.get().cloned().map_or(Ok(()), Err)
     }
 
@@ -377,11 +268,14 @@ impl Core {
         self.check_sound()?;
         ensure!(!writer.closed, Unavailable, "the shard is stopping");
         // A cut has to hurry once the next is in sight, since writers would have to wait for it.
-        let is_logged = self.config.table.spec.durability == Durability::Journal;
-        if !is_logged || self.replay_work() < self.config.tuning.journal_bytes / 2 {
+        if !self.is_logged() || self.replay_work() < self.config.tuning.journal_bytes / 2 {
             self.stack.host.note_write();
         }
         self.stack.host.check_writable()
+    }
+
+    pub fn is_logged(&self) -> bool {
+        self.config.table.spec.durability == Durability::Journal
     }
 
     pub fn is_trim_due(&self) -> bool {

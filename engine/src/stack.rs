@@ -5,11 +5,12 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use embank_api::key::Key;
 use embank_api::plan::Plan;
 use embank_api::request::{Import, Lookup, Update, Write};
-use embank_api::spec::Policy;
+use embank_api::spec::{Policy, RowLayout};
 use embank_api::split::Distinct;
-use embank_api::status::CacheStats;
+use embank_api::status::ShardStatus;
 use embank_api::{Code, Result, ensure};
 
 use crate::changes::{Descend, Overwrite};
@@ -23,6 +24,8 @@ use crate::{Folder, ShardConfig};
 pub struct Stack {
     pub gpu: Option<GpuTier>,
     pub host: Host,
+    shard: u32,
+    shards: u32,
     /// The smallest tier with policy `full`, and its rows.
     limit: Option<(&'static str, u64)>,
     bulk_bytes: usize,
@@ -62,9 +65,16 @@ fn open_gpu(config: &ShardConfig, host: &Host) -> Result<Option<GpuTier>> {
 }
 
 impl Stack {
-    pub fn new(config: &ShardConfig, plan: &Plan, store: Store, rows: u64) -> Result<Self> {
+    /// `stored` is the layout of the store's rows.
+    pub fn new(
+        config: &ShardConfig,
+        plan: &Plan,
+        stored: &RowLayout,
+        store: Store,
+        rows: u64,
+    ) -> Result<Self> {
         let paths = [("store".into(), store.path.clone())].into();
-        let host = Host::new(config, plan, store, rows)?;
+        let host = Host::new(config, plan, stored, store, rows)?;
         let (gpu, caches) = (open_gpu(config, &host)?, &config.table.spec.caches);
         let limits = [
             gpu.as_ref().filter(|gpu| gpu.is_full_policy).map(|gpu| ("gpu", gpu.capacity() as u64)),
@@ -80,6 +90,8 @@ impl Stack {
         let mut stack = Self {
             gpu,
             host,
+            shard: config.shard,
+            shards: config.table.spec.shards,
             limit,
             bulk_bytes: config.tuning.bulk_bytes,
             imported_bytes: 0.into(),
@@ -106,7 +118,25 @@ impl Stack {
         self.limit.map_or(u64::MAX, |(_, limit)| limit.saturating_sub(self.host.rows()))
     }
 
+    pub fn check_owned(&self, ids: &[i64]) -> Result<()> {
+        let Self { shard, shards, .. } = *self;
+        match (shards > 1).then(|| ids.iter().find(|&&id| Key::of(id).shard(shards) != shard)).flatten() {
+            Some(id) => {
+                Err(Code::WrongShard.error(format!("id {id} doesn't belong to shard {shard} of {shards}")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub fn check_sound(&self) -> Result<()> {
+        self.gpu.iter().try_for_each(GpuTier::check_sound)
+    }
+
     pub fn lookup(&self, lookup: &Lookup, out: &mut [f32]) -> Result<()> {
+        lookup.validate()?;
+        self.check_owned(&lookup.ids)?;
+        let (expected, given) = (lookup.result_rows() * self.host.shape.dimension, out.len());
+        ensure!(given == expected, InvalidRequest, "the result has {expected} numbers, not {given}");
         match &self.gpu {
             Some(gpu) => gpu.lookup(&self.host, lookup, out),
             None => self.host.lookup(lookup, out),
@@ -161,19 +191,42 @@ impl Stack {
         let Some((tier, limit)) = self.limit.filter(|_| ids.len() as u64 > self.room()) else {
             return Ok(());
         };
-        let mut rows = self.host.rows();
-        for ids in Distinct::of(ids).ids.chunks(self.chunk_rows()) {
-            rows += match &self.gpu {
-                Some(gpu) => gpu.count_absent(&self.host, ids)?,
-                None => ids.len() - self.host.existing(ids)?.len(),
-            } as u64;
-        }
+        let rows = self.host.rows() + self.absent(ids)?.len() as u64;
         ensure!(
             rows <= limit,
             TooLarge,
             "the write would give the shard {rows} rows, but spec.caches.{tier} has policy full and holds {limit}"
         );
         Ok(())
+    }
+
+    /// The distinct ids among these that have no row. The caller is the only writer.
+    pub fn absent(&self, ids: &[i64]) -> Result<Vec<i64>> {
+        let mut absent = Vec::new();
+        for ids in Distinct::of(ids).ids.chunks(self.chunk_rows()) {
+            absent.extend(match &self.gpu {
+                Some(gpu) => gpu.absent(&self.host, ids)?,
+                None => self.host.absent(ids)?,
+            });
+        }
+        Ok(absent)
+    }
+
+    /// Those of these distinct ids whose newest value is the store's. They all leave the GPU tier,
+    /// which can't be asked otherwise. The caller is the only writer.
+    pub fn without_newer_copies(&self, ids: &[i64]) -> Result<Vec<i64>> {
+        self.host.wait_for_room();
+        self.release_from_gpu(ids).map(|()| self.host.without_newer_copies(ids))
+    }
+
+    pub fn release_from_gpu(&self, ids: &[i64]) -> Result<()> {
+        let Some(gpu) = &self.gpu else { return Ok(()) };
+        ids.chunks(gpu.stage_rows()).try_for_each(|ids| gpu.bypass(&self.host, ids, || Ok(())))
+    }
+
+    /// Gives a GPU tier that holds the whole shard those of these rows that it let go.
+    pub fn refill_gpu(&self, ids: &[i64]) -> Result<()> {
+        self.gpu.iter().filter(|gpu| gpu.is_full_policy).try_for_each(|gpu| gpu.prefetch(&self.host, ids))
     }
 
     fn chunk_rows(&self) -> usize {
@@ -184,9 +237,9 @@ impl Stack {
     pub fn apply(&self, write: &Prepared, folder: &Folder) -> Result<()> {
         let host = &self.host;
         match (write, &self.gpu) {
-            (Prepared::Put(ids, put), gpu) => {
+            (Prepared::Put(ids, put), _) => {
                 self.on_host(ids, |range| host.change(ids, range, put))?;
-                gpu.iter().filter(|gpu| gpu.is_full_policy).try_for_each(|gpu| gpu.prefetch(host, ids))
+                self.refill_gpu(ids)
             }
             (Prepared::Bulk(bulk, created), _) => self.apply_bulk(bulk, *created, folder),
             (Prepared::Delete(ids), _) => self.on_host(ids, |range| host.delete(&ids[range])),
@@ -243,19 +296,20 @@ impl Stack {
         self.host.finish_cut(folder)
     }
 
-    pub fn device(&self) -> String {
-        self.gpu.as_ref().map_or("cpu", |gpu| &gpu.name).into()
-    }
-
-    pub fn stats(&self) -> BTreeMap<String, CacheStats> {
-        let gpu = self.gpu.iter().map(|gpu| ("gpu".into(), gpu.stats(&self.host)));
-        let ssd = self.host.ssd.get().map(|ssd| ("ssd".into(), ssd.stats()));
-        gpu.chain([("memory".into(), self.host.stats())]).chain(ssd).collect()
-    }
-
-    pub fn paths(&self) -> BTreeMap<String, String> {
-        let gpu = self.gpu.iter().map(|gpu| ("directStorage".into(), gpu.transport()));
-        self.paths.clone().into_iter().chain(gpu).collect()
+    pub fn status(&self) -> ShardStatus {
+        let host = &self.host;
+        let gpu = self.gpu.iter().map(|gpu| ("gpu".into(), gpu.stats(host)));
+        let ssd = host.ssd.get().map(|ssd| ("ssd".into(), ssd.stats()));
+        let transport = self.gpu.iter().map(|gpu| ("directStorage".into(), gpu.transport()));
+        ShardStatus {
+            index: self.shard,
+            address: None,
+            rows: host.rows(),
+            device: self.gpu.as_ref().map_or("cpu", |gpu| &gpu.name).into(),
+            caches: gpu.chain([("memory".into(), host.stats())]).chain(ssd).collect(),
+            store: host.store_stats(),
+            paths: self.paths.clone().into_iter().chain(transport).collect(),
+        }
     }
 }
 

@@ -137,6 +137,17 @@ impl Stack {
         })
     }
 
+    /// Loads the ids that `other` has in its GPU and memory tiers, while that goes on serving.
+    pub fn warm_like(&self, other: &Self) -> Result<()> {
+        if let Some(gpu) = other.gpu.as_ref().filter(|gpu| !gpu.is_full_policy) {
+            gpu.each_cached(&other.host, |ids| self.prefetch(ids))?;
+        }
+        if self.host.holds_every_row() {
+            return Ok(());
+        }
+        other.host.each_cached(|ids, _| self.host.load(ids).map(|()| true))
+    }
+
     /// Leaves the cache file ready for the next start. The store has every row by now.
     pub fn preserve(&self, config: &ShardConfig) -> Result<()> {
         let (host, path) = (&self.host, config.hot_file());

@@ -5,7 +5,7 @@ mod ssd;
 
 pub use ssd::{BLOCK_BYTES, BUCKET_BYTES, RECORD_HEAD_WORDS, SSD_BUFFERS, SsdLayout};
 
-use crate::spec::{Budget, ByteSize, Policy, TableSpec};
+use crate::spec::{Admission, Budget, ByteSize, Policy, TableSpec};
 use crate::{Result, ensure};
 
 /// The most that a node's requests and replies in flight can take, beside its shards.
@@ -33,7 +33,7 @@ pub struct Plan {
     pub memory_rows: u64,
     pub memory_bytes: u64,
     /// About what the GPU tier holds; the engine takes scratch space off a size.
-    gpu_rows: u64,
+    pub gpu_rows: u64,
     pub ssd: Option<SsdLayout>,
     pub store_cache_bytes: u64,
     /// The size of one run of the write-back queue.
@@ -89,7 +89,7 @@ impl Plan {
             // A trim may write every cached row, so a larger cache is trimmed less often.
             journal_bytes: cache_bytes.clamp(64 << 20, 4 << 30),
             versions: if spec.follow.is_some() { 2 } else { 1 },
-            admission_bytes: spec.admission.map_or(0, |admission| admission.bytes()),
+            admission_bytes: spec.counted_admission().map_or(0, Admission::bytes),
             is_writable: spec.follow.is_none(),
         })
     }

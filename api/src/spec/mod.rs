@@ -155,6 +155,11 @@ impl TableSpec {
         source.validate().map_err(|error| error.within("spec.follow"))
     }
 
+    /// The admission rule, unless it admits every id at once.
+    pub fn counted_admission(&self) -> Option<&Admission> {
+        self.admission.as_ref().filter(|admission| admission.min_updates > 1)
+    }
+
     /// The rows as the caches hold them. A table that follows another keeps no optimiser state.
     pub fn layout(&self) -> RowLayout {
         RowLayout {

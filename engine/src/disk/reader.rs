@@ -35,6 +35,10 @@ impl SnapshotReader {
         Summary::read(snapshot).map(|summary| (summary.layout, summary.shards))
     }
 
+    pub(crate) fn summary(snapshot: &Path) -> Result<Summary> {
+        Summary::read(snapshot)
+    }
+
     /// Empty once this shard has no more.
     pub fn rows(&self, query: &RowsQuery) -> Result<Import<'static>> {
         let (dimension, limit) = (self.shape.dimension, query.most_rows(&self.summary.layout)?);
@@ -58,13 +62,12 @@ impl SnapshotReader {
         let keys = ids.iter().map(|&id| Key::of(id)).zip(0_usize..);
         let mut own: Vec<_> = keys.filter(|(key, _)| key.shard(*shards) == *shard).collect();
         own.sort_unstable();
-        let (initial, mut row) = (Initial::new(layout), vec![0.0; self.shape.width()]);
+        let initial = Initial::new(layout);
         // In batches, since RocksDB pins a block for each row until its batch ends.
         for batch in own.chunks(4096) {
             let mut found = vec![false; batch.len()];
-            self.store.read(batch.iter().map(|(key, _)| *key), |index, bytes| {
-                bytemuck::cast_slice_mut(&mut row).copy_from_slice(bytes);
-                self.shape.unpack(&row, &mut out[batch[index].1 * dimension..][..dimension]);
+            self.store.read(batch.iter().map(|(key, _)| *key), |index, row| {
+                self.shape.unpack(row, &mut out[batch[index].1 * dimension..][..dimension]);
                 found[index] = true;
             })?;
             for (&(_, position), _) in batch.iter().zip(found).filter(|(_, found)| !found) {

@@ -13,17 +13,17 @@ pub const CLEAN: u32 = 1;
 pub const FIRST_DIRTY: u32 = 2;
 
 #[rustfmt::skip]
-pub const KERNELS: [&str; 27] = [
+pub const KERNELS: [&str; 31] = [
     "locate", "locate_distinct", "reserve_terms", "place_terms", "screen", "choose_victims", "hand_over",
     "admit", "report", "mark_dirty", "count_dirty", "pack_records", "unpack_records",
     "sum_pieces_1", "sum_pieces_4",
-    "gather_1", "gather_4", "gather_half_1", "gather_half_4",
-    "pool_1", "pool_4", "pool_half_1", "pool_half_4",
+    "gather_1", "gather_4", "gather_half_1", "gather_half_4", "gather_int8_1", "gather_int8_4",
+    "pool_1", "pool_4", "pool_half_1", "pool_half_4", "pool_int8_1", "pool_int8_4",
     "step_1", "step_4", "step_half_1", "step_half_4",
 ];
 
 /// Each is its place in [`KERNELS`]. From `SumPieces` on, the next place has its twin for four numbers
-/// at once, and from `Gather` on, the two after that are for half precision.
+/// at once, and from `Gather` on, the two after that are for half precision. Lookups have two more for int8.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Kernel {
     Locate,
@@ -41,16 +41,18 @@ pub enum Kernel {
     UnpackRecords,
     SumPieces,
     Gather = 15,
-    Pool = 19,
-    Step = 23,
+    Pool = 21,
+    Step = 27,
 }
 
 impl Kernel {
     pub fn number(self, args: &Args) -> usize {
-        let is_half = self >= Self::Gather && args.dtype != Dtype::Float32 as u32;
-        self as usize
-            + usize::from(self >= Self::SumPieces && args.has_float4_rows())
-            + 2 * usize::from(is_half)
+        let precision = match args.dtype {
+            dtype if self < Self::Gather || dtype == Dtype::Float32 as u32 => 0,
+            dtype if dtype == Dtype::Int8 as u32 => 2,
+            _ => 1,
+        };
+        self as usize + usize::from(self >= Self::SumPieces && args.has_float4_rows()) + 2 * precision
     }
 }
 
@@ -143,7 +145,9 @@ impl Args {
         } else {
             0
         };
-        [self.dimension, self.weight_len, state_len].iter().all(|len| len.is_multiple_of(4))
+        // Four int8 weights are one word, which is always aligned.
+        let weight_len = if self.dtype == Dtype::Int8 as u32 { 0 } else { self.weight_len };
+        [self.dimension, weight_len, state_len].iter().all(|len| len.is_multiple_of(4))
             && self.rows.is_multiple_of(16)
     }
 

@@ -45,6 +45,18 @@ impl GpuTier {
         self.inner.lock().1.hand.min(self.layout.capacity) as u64
     }
 
+    /// Gives `take` the ids in the slots, a stretch at a time and with no lock held. A slot that was
+    /// freed gives its last id.
+    pub fn each_cached(&self, host: &Host, mut take: impl FnMut(&[i64]) -> Result<()>) -> Result<()> {
+        let (used, step) = (self.used_slots() as usize, self.layout.stage_rows);
+        (0..used).step_by(step).try_for_each(|first| {
+            take(&self.run(host, None, |session| {
+                let from = session.cache.args.slot_ids + (first * size_of::<i64>()) as u64;
+                session.queue.download_vec(from, step.min(used - first))
+            })?)
+        })
+    }
+
     /// Writes a record for each slot, up to `limit`, and gives how many that was. One hold of the
     /// lock covers it all, so no id comes twice.
     pub fn preserve(&self, host: &Host, records: &Records, limit: u64) -> Result<u64> {

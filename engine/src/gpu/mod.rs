@@ -143,13 +143,9 @@ impl GpuTier {
         CacheStats { dirty_rows, latency: self.timer.latency(), ..self.inner.lock().1.stats }
     }
 
-    /// How many of these distinct ids have no row in any tier.
-    pub fn count_absent(&self, host: &Host, ids: &[i64]) -> Result<usize> {
-        self.run(host, None, |session| {
-            session
-                .misses_of(ids)
-                .map(|missed| host.existing(&missed).map(|existing| missed.len() - existing.len()))
-        })?
+    /// Those of these distinct ids that have no row in any tier.
+    pub fn absent(&self, host: &Host, ids: &[i64]) -> Result<Vec<i64>> {
+        self.run(host, None, |session| session.misses_of(ids).map(|missed| host.absent(&missed)))?
     }
 
     fn run<T>(

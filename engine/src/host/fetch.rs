@@ -29,6 +29,10 @@ impl Fetch {
         &self.numbers[position * width..][..width]
     }
 
+    pub fn ids_where(&self, is_found: bool) -> impl Iterator<Item = i64> {
+        self.ids.iter().zip(&self.found).filter_map(move |(&id, &found)| (found == is_found).then_some(id))
+    }
+
     fn answer(&mut self, position: usize, row: &[f32]) {
         self.numbers[position * row.len()..][..row.len()].copy_from_slice(row);
         self.found[position] = true;
@@ -91,7 +95,7 @@ impl Host {
             let (mut places, mut numbers) = (Vec::new(), Vec::<f32>::new());
             self.store.read(part.iter().map(|entry| entry.0), |at, row| {
                 places.push(part[at].1);
-                numbers.extend(row.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)));
+                numbers.extend_from_slice(row);
             })?;
             Ok((places, numbers))
         });

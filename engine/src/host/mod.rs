@@ -16,7 +16,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use embank_api::plan::Plan;
-use embank_api::spec::Policy;
+use embank_api::spec::{Policy, RowLayout};
 use embank_api::stats::{CacheStats, StoreStats};
 use embank_api::{Code, Error, Result};
 use parking_lot::{Condvar, Mutex, RwLock, RwLockWriteGuard};
@@ -86,7 +86,14 @@ impl FlusherState {
 }
 
 impl Host {
-    pub fn new(config: &ShardConfig, plan: &Plan, store: Store, rows: u64) -> Result<Self> {
+    /// `stored` is the layout of the store's rows.
+    pub fn new(
+        config: &ShardConfig,
+        plan: &Plan,
+        stored: &RowLayout,
+        store: Store,
+        rows: u64,
+    ) -> Result<Self> {
         let spec = &config.table.spec;
         let shape = Shape::of(&spec.layout());
         let memory = MemoryTier::new(shape, plan.memory_rows as usize, spec.caches.memory.policy, rows)?;
@@ -99,7 +106,7 @@ impl Host {
             chunk_rows: config.tuning.chunk_rows,
             workers: config.workers.clone(),
             observer: config.observer.clone(),
-            initial: Initial::new(&spec.layout()),
+            initial: Initial::new(stored).cached_as(spec.dtype),
             tiers: RwLock::new(Tiers {
                 memory,
                 queue: Queue::new(shape.width(), config.tuning.run_bytes),
@@ -137,10 +144,10 @@ impl Host {
             queued_rows: self.tiers.read().queue.rows() as u64,
             stalls: stalls.counts.iter().sum(),
             stall_seconds: stalls.nanoseconds as f64 / 1e9,
-            journal_bytes: 0,
             volume_bytes,
             volume_free_bytes,
             latency: self.store_latency.latency(),
+            ..StoreStats::default()
         }
     }
 

@@ -41,11 +41,12 @@ impl Host {
                 return Err(Code::RowNotFound.error(format!("id {} has no row", ids[first])));
             }
             if missing == Missing::Init && !in_chunk.is_empty() {
-                let mut scratch = vec![0.0; self.shape.dimension];
+                let (mut scratch, mut stored) =
+                    (vec![0.0; self.shape.dimension], vec![0.0; self.shape.weight_len]);
                 with_simd!(|_simd| for &position in &in_chunk {
                     let (id, row) = (ids[position], &mut out[position * width..][..width]);
                     match form {
-                        Form::Weights => self.initial.fill(id, row),
+                        Form::Weights => self.initial.fill_cached(id, row, &mut stored),
                         Form::Stored => {
                             self.initial.fill_stored(id, &mut row[..self.shape.weight_len], &mut scratch)
                         }

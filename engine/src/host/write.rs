@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use embank_api::Result;
 
+use super::fetch::Fetch;
 use super::{Host, Tiers};
 use crate::maths::with_simd;
 use crate::memory::{Change, Dirt, SCRATCH_ROWS, Spill};
@@ -64,20 +65,32 @@ impl Host {
         });
     }
 
-    /// Those of these distinct ids that have a row here. The GPU tier may have more.
-    pub fn existing(&self, ids: &[i64]) -> Result<Vec<i64>> {
+    /// Gives those of these distinct ids that are in memory, and fetches the others.
+    fn look_for(&self, ids: &[i64]) -> Result<(Vec<i64>, Fetch)> {
         let tiers = self.tiers.read();
-        let (mut existing, missed): (Vec<i64>, Vec<i64>) =
-            ids.iter().partition(|&&id| tiers.memory.contains(id));
+        let (cached, missed) = ids.iter().partition(|&&id| tiers.memory.contains(id));
         let mut fetch = self.begin_fetch(&tiers, missed);
         drop(tiers);
-        self.finish_fetch(&mut fetch)?;
-        existing.extend(fetch.ids.iter().zip(&fetch.found).filter_map(|(&id, &found)| found.then_some(id)));
-        Ok(existing)
+        self.finish_fetch(&mut fetch).map(|()| (cached, fetch))
+    }
+
+    /// Those of these distinct ids that have no row here. The GPU tier may have one.
+    pub fn absent(&self, ids: &[i64]) -> Result<Vec<i64>> {
+        let (_, fetch) = self.look_for(ids)?;
+        // The write that asks is about to need them.
+        self.fill(&fetch);
+        Ok(fetch.ids_where(false).collect())
+    }
+
+    /// Those of these ids for which nothing here is newer than the store.
+    pub fn without_newer_copies(&self, ids: &[i64]) -> Vec<i64> {
+        let Tiers { memory, queue, .. } = &*self.tiers.read();
+        ids.iter().copied().filter(|&id| !memory.is_unwritten(id) && queue.get(id).is_none()).collect()
     }
 
     pub fn delete(&self, ids: &[i64]) -> Result<()> {
-        let existing = self.existing(ids)?;
+        let (mut existing, fetch) = self.look_for(ids)?;
+        existing.extend(fetch.ids_where(true));
         self.edit(|Tiers { memory, queue, rows }| {
             *rows -= existing.len() as u64;
             for id in existing {

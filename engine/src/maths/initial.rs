@@ -18,6 +18,8 @@ pub struct Initial {
     /// The share of a normal distribution to draw from, or none for a uniform one.
     normal: Option<f32>,
     dtype: Dtype,
+    /// In a serving shard, the row is rounded to this too, as a stored one would be.
+    cached_as: Dtype,
 }
 
 impl Initial {
@@ -35,10 +37,15 @@ impl Initial {
             scale: if normal.is_some() { second as f32 } else { second as f32 - first as f32 },
             normal,
             dtype: layout.dtype,
+            cached_as: layout.dtype,
         }
     }
 
-    /// The weights as a lookup gives them.
+    pub fn cached_as(self, cached_as: Dtype) -> Self {
+        Self { cached_as, ..self }
+    }
+
+    /// The weights in the table that trains them.
     #[inline(always)]
     pub fn fill(&self, id: i64, weights: &mut [f32]) {
         self.draw(id, weights);
@@ -52,11 +59,26 @@ impl Initial {
         }
     }
 
+    /// The weights as a lookup gives them. `scratch` has room for them as they are stored.
+    #[inline(always)]
+    pub fn fill_cached(&self, id: i64, weights: &mut [f32], scratch: &mut [f32]) {
+        self.fill(id, weights);
+        if self.cached_as != self.dtype {
+            let stored = &mut scratch[..self.cached_as.words(weights.len())];
+            pack(self.cached_as, weights, stored);
+            unpack(self.cached_as, stored, weights);
+        }
+    }
+
     /// The weights as they are stored. `scratch` has the table's dimension.
     #[inline(always)]
     pub fn fill_stored(&self, id: i64, stored: &mut [f32], scratch: &mut [f32]) {
-        self.draw(id, scratch);
-        pack(self.dtype, scratch, stored);
+        if self.cached_as == self.dtype {
+            self.draw(id, scratch)
+        } else {
+            self.fill(id, scratch)
+        }
+        pack(self.cached_as, scratch, stored);
     }
 
     /// Each column is hashed on its own, which vectorises.

@@ -278,6 +278,10 @@ impl Index {
         }
     }
 
+    pub fn is_clean(&self, entry: Entry) -> bool {
+        (self.buckets[entry.bucket as usize].unwritten.load(Relaxed) >> (2 * entry.lane)) & 3 == 0
+    }
+
     /// Sets an entry's dirt and gives what it was. Threads may do so at once for different entries.
     #[inline(always)]
     pub fn swap_dirt(&self, entry: Entry, dirt: Dirt) -> Dirt {

@@ -114,6 +114,11 @@ impl MemoryTier {
         self.index.find(id).is_some()
     }
 
+    /// Whether it has a value for `id` that the tiers below lack.
+    pub fn is_unwritten(&self, id: i64) -> bool {
+        self.index.find(id).is_some_and(|entry| !self.index.is_clean(entry))
+    }
+
     /// Hints that `id` is about to be looked for.
     pub fn expect(&self, id: i64) {
         self.index.prefetch(id);

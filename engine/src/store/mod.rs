@@ -1,13 +1,17 @@
-//! RocksDB. A key is the big-endian [`Key`], and a value is the stored row.
+//! RocksDB. A key is the big-endian [`Key`], and a [`value`] is the stored row.
 //! Rows arrive only as sorted files, so the memtable and the write-ahead log stay empty.
+
+mod ages;
+mod value;
 
 use std::fs::File;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use embank_api::key::Key;
-use embank_api::{Code, Context, Result, ensure};
+use embank_api::{Code, Context, Result};
 use parking_lot::{MappedRwLockReadGuard, Mutex, RwLock, RwLockReadGuard};
 use rocksdb::checkpoint::Checkpoint;
 use rocksdb::{
@@ -15,6 +19,9 @@ use rocksdb::{
     DEFAULT_COLUMN_FAMILY_NAME, ErrorKind, IngestExternalFileOptions, LogLevel, Options, ReadOptions,
     SstFileWriter, properties,
 };
+
+pub use ages::{Ages, Reading};
+use value::Decoder;
 
 use crate::config::Shape;
 use crate::durable::{self, at};
@@ -31,18 +38,38 @@ const READS_PER_CACHING_READ: u64 = 8;
 /// The file that holds [`Store::contents`].
 const CONTENTS: &str = "CONTENTS";
 
+pub type Keys = RangeInclusive<Key>;
+
 pub struct Store {
-    /// Empty only if RocksDB failed and can't be opened again yet.
-    db: RwLock<Option<DB>>,
+    /// In the order of their keys. A store that is written has one.
+    parts: Vec<Part>,
     options: Options,
     cache: (Cache, u64),
+    /// The first part's.
     folder: PathBuf,
-    row_bytes: usize,
+    stored: Shape,
+    /// The rows that reads give.
+    cached: Shape,
+    /// Set while expiry is on, before any row is written.
+    pub ages: OnceLock<Ages>,
     contents: Mutex<Option<String>>,
     reads: AtomicU64,
     files: AtomicU64,
     /// How it reads, in words.
     pub path: String,
+}
+
+struct Part {
+    last: Key,
+    /// Empty only if RocksDB failed and can't be opened again yet.
+    db: RwLock<Option<DB>>,
+}
+
+impl Part {
+    fn db(&self) -> Result<MappedRwLockReadGuard<'_, DB>> {
+        let closed = |_| Code::Unavailable.error("RocksDB failed, and can't be opened again yet");
+        RwLockReadGuard::try_map(self.db.read(), Option::as_ref).map_err(closed)
+    }
 }
 
 /// A file of rows that is ready to be ingested. Dropping it removes this name for it.
@@ -111,12 +138,53 @@ fn open_db(options: &Options, folder: &Path, writable: bool) -> Result<DB> {
     }
 }
 
+/// The parts of a store that has every key in one folder.
+fn whole(folder: &Path) -> [(Key, &Path); 1] {
+    [(Key(u64::MAX), folder)]
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Access {
+    Create,
+    Write,
+    /// Writes nothing to the folder, so any number of processes may do this at once.
+    Read,
+}
+
 impl Store {
     pub fn create(folder: &Path, shape: Shape) -> Result<Self> {
-        Self::open_with(folder, shape, DEFAULT_CACHE_BYTES, true, |options| options.create_if_missing(true))
+        Self::open_with(&whole(folder), [shape; 2], DEFAULT_CACHE_BYTES, false, Access::Create)
     }
 
     pub fn open(folder: &Path, shape: Shape, cache_bytes: u64, direct_io: bool) -> Result<Self> {
+        Self::open_with(&whole(folder), [shape; 2], cache_bytes, direct_io, Access::Write)
+    }
+
+    pub fn open_read_only(folder: &Path, shape: Shape) -> Result<Self> {
+        Self::open_with(&whole(folder), [shape; 2], DEFAULT_CACHE_BYTES, false, Access::Read)
+    }
+
+    /// Reads several snapshots as one. Each comes with its last key, in order. `shapes` are those of
+    /// the rows as stored, and as reads give them.
+    pub fn open_parts(
+        parts: &[(Key, &Path)],
+        shapes: [Shape; 2],
+        cache_bytes: u64,
+        direct_io: bool,
+    ) -> Result<Self> {
+        // The snapshots' own name for their contents isn't one for these rows.
+        let store = Self::open_with(parts, shapes, cache_bytes, direct_io, Access::Read)?;
+        Ok(Self { contents: Mutex::new(None), ..store })
+    }
+
+    fn open_with(
+        parts: &[(Key, &Path)],
+        [stored, cached]: [Shape; 2],
+        cache_bytes: u64,
+        direct_io: bool,
+        access: Access,
+    ) -> Result<Self> {
+        let folder = parts[0].1;
         let probe =
             || File::open(folder.join("CURRENT")).and_then(|file| system::reopen_direct(&file, false));
         let (direct, path) = match direct_io.then(probe) {
@@ -126,47 +194,37 @@ impl Store {
                 (false, format!("through the page cache, since direct IO is refused: {error}"))
             }
         };
-        let store = Self::open_with(folder, shape, cache_bytes, true, |options| {
-            options.set_use_direct_reads(direct);
-            options.set_use_direct_io_for_flush_and_compaction(direct);
-        });
-        store.map(|store| Self { path, ..store })
-    }
-
-    /// Writes nothing to the folder, so any number of processes may do this at once.
-    pub fn open_read_only(folder: &Path, shape: Shape) -> Result<Self> {
-        // With every file open from the start, a reader outlives the checkpoint's removal.
-        Self::open_with(folder, shape, DEFAULT_CACHE_BYTES, false, |options| options.set_max_open_files(-1))
-    }
-
-    fn open_with(
-        folder: &Path,
-        shape: Shape,
-        cache_bytes: u64,
-        writable: bool,
-        adjust: impl FnOnce(&mut Options),
-    ) -> Result<Self> {
         let cache = (Cache::new_hyper_clock_cache(cache_bytes as usize, 0), cache_bytes);
         let mut options = options(&cache.0, true);
-        adjust(&mut options);
+        options.create_if_missing(access == Access::Create);
+        options.set_use_direct_reads(direct);
+        options.set_use_direct_io_for_flush_and_compaction(direct);
+        if access == Access::Read {
+            // With every file open from the start, a reader outlives the checkpoint's removal.
+            options.set_max_open_files(-1);
+        }
+        let open = |&(last, folder): &(Key, &Path)| {
+            Ok(Part { last, db: RwLock::new(Some(open_db(&options, folder, access != Access::Read)?)) })
+        };
         Ok(Self {
             cache,
-            db: RwLock::new(Some(open_db(&options, folder, writable)?)),
+            parts: parts.iter().map(open).collect::<Result<_>>()?,
             options,
             folder: folder.into(),
-            row_bytes: shape.bytes(),
+            stored,
+            cached,
+            ages: OnceLock::new(),
             contents: Mutex::new(
                 std::fs::read_to_string(folder.join(CONTENTS)).ok().filter(|name| name.len() == 32),
             ),
             reads: AtomicU64::new(0),
             files: AtomicU64::new(0),
-            path: String::new(),
+            path,
         })
     }
 
     fn db(&self) -> Result<MappedRwLockReadGuard<'_, DB>> {
-        let closed = |_| Code::Unavailable.error("RocksDB failed, and can't be opened again yet");
-        RwLockReadGuard::try_map(self.db.read(), Option::as_ref).map_err(closed)
+        self.parts[0].db()
     }
 
     /// RocksDB keeps an error, such as a full disk, until it is opened again. Where that fails too,
@@ -176,7 +234,7 @@ impl Store {
         if self.db().is_ok_and(|db| is_sound(&db) && change(&db).is_ok()) {
             return Ok(());
         }
-        let mut db = self.db.write();
+        let mut db = self.parts[0].db.write();
         *db = None;
         match open_db(&self.options, &self.folder, true) {
             Ok(reopened) => checked(change(db.insert(reopened)), doing),
@@ -203,50 +261,106 @@ impl Store {
         File::open(&self.folder).and_then(|folder| system::volume_bytes(&folder)).unwrap_or_default()
     }
 
-    /// Calls `found` with the position and bytes of each of the sorted keys that has a row.
-    pub fn read(&self, keys: impl Iterator<Item = Key>, mut found: impl FnMut(usize, &[u8])) -> Result<()> {
-        let (db, keys) = (self.db()?, Vec::from_iter(keys.map(|key| key.0.to_be_bytes())));
-        let family = db.cf_handle(DEFAULT_COLUMN_FAMILY_NAME).expect("opened with this family");
+    /// Calls `found` with the position and row of each of the sorted keys that has one.
+    pub fn read(&self, keys: impl Iterator<Item = Key>, mut found: impl FnMut(usize, &[f32])) -> Result<()> {
+        let mut decoder = Decoder::new(self.stored, self.cached);
+        self.read_values(keys, |position, value| decoder.row(value).map(|row| found(position, row)))
+    }
+
+    fn read_values(
+        &self,
+        keys: impl Iterator<Item = Key>,
+        mut found: impl FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let keys = Vec::from_iter(keys.map(|key| key.0.to_be_bytes()));
         let mut options = ReadOptions::default();
         // Hashed, so that the same stretch of keys doesn't always get the turn.
         options.fill_cache(
             Key::of(self.reads.fetch_add(1, Relaxed) as i64).0.is_multiple_of(READS_PER_CACHING_READ),
         );
-        for (position, value) in
-            db.batched_multi_get_cf_opt(family, &keys, true, &options).into_iter().enumerate()
-        {
-            if let Some(value) = checked(value, "reading RocksDB")? {
-                found(position, self.whole(&value)?);
+        let mut first = 0;
+        for part in &self.parts {
+            let (db, end) = (part.db()?, keys.partition_point(|key| *key <= part.last.0.to_be_bytes()));
+            let family = db.cf_handle(DEFAULT_COLUMN_FAMILY_NAME).expect("opened with this family");
+            let values = db.batched_multi_get_cf_opt(family, &keys[first..end], true, &options);
+            for (position, value) in (first..).zip(values) {
+                checked(value, "reading RocksDB")?.iter().try_for_each(|value| found(position, value))?;
             }
+            first = end;
         }
         Ok(())
     }
 
     /// Gives `visit` each row from `first` on, in the order of keys, until it answers false.
     pub fn scan(&self, first: Key, mut visit: impl FnMut(Key, &[f32]) -> bool) -> Result<()> {
-        let mut read_options = ReadOptions::default();
-        read_options.fill_cache(false);
-        read_options.set_readahead_size(512 << 10);
-        let db = self.db()?;
-        let mut rows = db.raw_iterator_opt(read_options);
-        rows.seek(first.0.to_be_bytes());
-        // RocksDB's values aren't aligned.
-        let mut row = vec![0.0; self.row_bytes / size_of::<f32>()];
-        while let Some((key, value)) = rows.item() {
-            let key = key.try_into().or_code(Code::Corrupt, "a stored key")?;
-            bytemuck::cast_slice_mut(&mut row).copy_from_slice(self.whole(value)?);
-            if !visit(Key(u64::from_be_bytes(key)), &row) {
-                break;
-            }
-            rows.next();
-        }
-        checked(rows.status(), "reading RocksDB")
+        let mut decoder = Decoder::new(self.stored, self.cached);
+        self.scan_values(first, |key, value| decoder.row(value).map(|row| visit(key, row)))
     }
 
-    fn whole<'a>(&self, value: &'a [u8]) -> Result<&'a [u8]> {
-        let (stored, expected) = (value.len(), self.row_bytes);
-        ensure!(stored == expected, Corrupt, "a stored row has {stored} bytes instead of {expected}");
-        Ok(value)
+    fn scan_values(&self, first: Key, mut visit: impl FnMut(Key, &[u8]) -> Result<bool>) -> Result<()> {
+        for part in self.parts.iter().filter(|part| part.last >= first) {
+            let mut read_options = ReadOptions::default();
+            read_options.fill_cache(false);
+            read_options.set_readahead_size(512 << 10);
+            let db = part.db()?;
+            let mut rows = db.raw_iterator_opt(read_options);
+            rows.seek(first.0.to_be_bytes());
+            while let Some((key, value)) = rows.item() {
+                if !visit(
+                    Key(u64::from_be_bytes(key.try_into().or_code(Code::Corrupt, "a stored key")?)),
+                    value,
+                )? {
+                    return Ok(());
+                }
+                rows.next();
+            }
+            checked(rows.status(), "reading RocksDB")?;
+        }
+        Ok(())
+    }
+
+    pub fn count(&self, keys: &Keys) -> Result<u64> {
+        let mut count = 0;
+        self.scan_values(*keys.start(), |key, _| {
+            count += u64::from(keys.contains(&key));
+            Ok(keys.contains(&key))
+        })?;
+        Ok(count)
+    }
+
+    /// As [`Self::read`], with each row's stamp.
+    pub fn read_stamps(
+        &self,
+        keys: impl Iterator<Item = Key>,
+        mut found: impl FnMut(usize, Option<u32>),
+    ) -> Result<()> {
+        self.read_values(keys, |at, value| {
+            value::split(self.stored, value).map(|(_, stamp)| found(at, stamp))
+        })
+    }
+
+    /// As [`Self::scan`], with each row's stamp.
+    pub fn scan_stamps(&self, first: Key, mut visit: impl FnMut(Key, Option<u32>) -> bool) -> Result<()> {
+        self.scan_values(first, |key, value| {
+            value::split(self.stored, value).map(|(_, stamp)| visit(key, stamp))
+        })
+    }
+
+    /// The size of the files in use, superseded rows and deletes included.
+    pub fn file_bytes(&self) -> Result<u64> {
+        let bytes = self.db()?.property_int_value(properties::LIVE_SST_FILES_SIZE);
+        checked(bytes, "asking RocksDB").map(Option::unwrap_or_default)
+    }
+
+    /// Rewrites the files that have these keys, without superseded rows and deletes.
+    pub fn compact(&self, keys: &Keys) -> Result<()> {
+        let [first, last] = [keys.start(), keys.end()].map(|key| Some(key.0.to_be_bytes()));
+        self.db().map(|db| db.compact_range(first, last))
+    }
+
+    /// Abandons compactions, for a store that is about to be closed.
+    pub fn stop_compacting(&self) {
+        let _ = self.db().map(|db| db.cancel_all_background_work(false));
     }
 
     /// A cut ends sooner, and holds up less, if the compaction that its files call for comes after it.
@@ -277,10 +391,11 @@ impl Store {
         // Whole filters stay in RAM, at about two bytes a row, and may take half of the cache.
         let pinned_bytes = STALL_AT_FILES * 2 * sorted.size_hint().0 as u64;
         let options = options(&self.cache.0, pinned_bytes > self.cache.1 / 2);
+        let (stamp, mut buffer) = (self.ages.get().map(Ages::stamp), Vec::new());
         self.write_file_with(&options, |file| {
             for (key, row) in sorted {
-                match row {
-                    Some(row) => file.put(key.0.to_be_bytes(), bytemuck::cast_slice::<f32, u8>(row))?,
+                match row.map(|row| value::join(bytemuck::cast_slice(row), stamp, &mut buffer)) {
+                    Some(value) => file.put(key.0.to_be_bytes(), value)?,
                     None => file.delete(key.0.to_be_bytes())?,
                 }
             }
@@ -311,8 +426,11 @@ impl Store {
         self.change("adding rows to RocksDB", |db| db.ingest_external_file_opts(&options, vec![file.path()]))
     }
 
-    /// Adds the rows in `range` of the store in `source`, and counts them.
-    pub fn copy_from(&self, source: &Path, range: &RangeInclusive<Key>) -> Result<u64> {
+    /// Adds the rows in `range` of the store in `source`, with their ages, and counts them.
+    pub fn copy_from(&self, source: &Path, range: &Keys) -> Result<u64> {
+        let clocks = Reading::of(source)?
+            .map(|theirs| (theirs, self.ages.get_or_init(|| Ages::stopped_at(theirs.now)).read()));
+        let restamp = |stamp| clocks.map(|(theirs, ours)| ours.now.saturating_sub(theirs.age(stamp)));
         let source = open_db(&options(&self.cache.0, true), source, false)?;
         let mut read_options = ReadOptions::default();
         read_options.fill_cache(false);
@@ -320,13 +438,16 @@ impl Store {
         rows.seek(range.start().0.to_be_bytes());
         let last = range.end().0.to_be_bytes();
         let wanted = |key: &[u8]| key <= &last[..];
-        let mut count = 0;
+        let (mut count, mut buffer) = (0, Vec::new());
         while rows.key().is_some_and(wanted) {
             self.ingest(&self.write_file_with(&self.options, |file| {
-                while let Some((key, row)) =
+                while let Some((key, value)) =
                     rows.item().filter(|item| wanted(item.0) && file.file_size() < FILE_BYTES)
                 {
-                    file.put(key, row)?;
+                    // A damaged value stays one.
+                    let (row, stamp) = value::split(self.stored, value)
+                        .map_or((value, None), |(row, stamp)| (row, restamp(stamp)));
+                    file.put(key, value::join(row, stamp, &mut buffer))?;
                     count += 1;
                     rows.next();
                 }
@@ -341,6 +462,7 @@ impl Store {
     pub fn link_into(&self, folder: &Path) -> Result<()> {
         durable::remove(folder)?;
         self.change("linking RocksDB's files", |db| Checkpoint::new(db)?.create_checkpoint(folder))?;
+        self.ages.get().iter().try_for_each(|ages| ages.read().write(folder))?;
         let name = || format!("{:016x}{:016x}", system::random(), system::random());
         let contents = self.contents.lock().get_or_insert_with(name).clone();
         durable::write(&folder.join(CONTENTS), contents.as_bytes())
