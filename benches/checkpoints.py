@@ -17,7 +17,9 @@ from common import BAG, DISTRIBUTIONS, free_port, report, report_header, running
 from cpu import ALL_ROWS, BATCH, DIMENSION, OFFSETS, ROWS, Workload
 
 TRAINING = {"dimension": DIMENSION, "optimizer": {"type": "rowwiseAdagrad"}, "caches": ALL_ROWS}
-DIRTY_ROWS, ROUNDS = 1 << 20, 2
+DIRTY_ROWS, ROUNDS = 1 << 20, 3
+# The engine starts none for this many seconds after a cut.
+COMPACTION_DELAY = 2
 
 
 class Trainer:
@@ -61,6 +63,7 @@ def seconds_from_now(seconds: float) -> Callable[[], bool]:
 def settle(table: embank.Table) -> None:
     """Writes every dirty row, and waits out the compaction that follows."""
     table.checkpoint()
+    time.sleep(COMPACTION_DELAY)
     while True:
         before = time.process_time()
         time.sleep(0.5)
@@ -69,6 +72,7 @@ def settle(table: embank.Table) -> None:
 
 
 def during_checkpoints(load: Workload, name: str, table: embank.Table, case: str) -> None:
+    """Runs with and without a checkpoint take turns, since the machine's own speed drifts."""
     trainer, totals, longest = Trainer(load, name, table), np.zeros((2, 2)), np.zeros(2)
     with ThreadPoolExecutor(1) as pool:
         for _ in range(ROUNDS):
@@ -76,12 +80,12 @@ def during_checkpoints(load: Workload, name: str, table: embank.Table, case: str
             trainer.make_dirty()
             trainer.longest_lookup = trainer.longest_update = 0
             saving = pool.submit(table.checkpoint)
-            totals[0] += trainer.run_until(saving.done)
+            steps, seconds = trainer.run_until(saving.done)
             assert saving.result().rows == ROWS
             longest = np.maximum(longest, (trainer.longest_update, trainer.longest_lookup))
-    settle(table)
-    trainer.make_dirty()
-    totals[1] += trainer.run_until(seconds_from_now(totals[0, 1] / ROUNDS))
+            settle(table)
+            trainer.make_dirty()
+            totals += (steps, seconds), trainer.run_until(seconds_from_now(seconds))
     with_one, with_none = totals[:, 0] / totals[:, 1]
     share, (update, lookup) = float(with_one / with_none), longest.tolist()
     figures = f"{share:.0%} of {with_none * BATCH / 1e6:.1f} M ids/s for {totals[0, 1] / ROUNDS:.1f} s"

@@ -6,11 +6,19 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 /// Differs between calls, processes and forks. Not for secrets.
 pub fn random() -> u64 {
     RandomState::new().hash_one((SystemTime::now(), std::process::id()))
+}
+
+/// How long this thread has run on a core.
+pub fn thread_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call gets a valid struct.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 /// Two large shards would use up the usual soft limit of 1024.

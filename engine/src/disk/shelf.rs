@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::durable::{self, at};
 use super::snapshot::{self, LocalCheckpoint, SEAL};
 use super::{FORMAT, Reserve, SnapshotReader, checked_json, checkpoints_in};
+use crate::gently;
 
 const HASHES: &str = "hashes.json";
 const STAGED: &str = "staged";
@@ -180,7 +181,7 @@ fn hash_file(path: &Path, tick: Tick) -> Result<Vec<Piece>> {
     let file = at(path, File::open(path))?;
     let hash_piece = || {
         let mut hasher = blake3::Hasher::new();
-        at(path, hasher.update_reader(std::io::Read::take(&file, PIECE_BYTES)).map(drop))?;
+        at(path, gently(1, || hasher.update_reader(std::io::Read::take(&file, PIECE_BYTES)).map(drop)))?;
         tick(hasher.count())?;
         Ok(Piece { hash: hasher.finalize().to_string(), bytes: hasher.count() })
     };

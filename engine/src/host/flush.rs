@@ -1,13 +1,14 @@
 //! Moves rows to RocksDB: the flusher's loop, and the host's part of a cut.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use embank_api::Result;
 
 use super::queue::Run;
 use super::{Host, Tiers};
-use crate::Moment;
+use crate::{Moment, pace};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 pub(super) const COMPACTION_PAUSE: Duration = Duration::from_millis(20);
@@ -43,11 +44,7 @@ impl Host {
                     return Ok(false);
                 }
                 (self.observer)(Moment::BeforeWriteBack);
-                self.sift(run.entries().map(|entry| entry.0));
-                self.store.ingest(&self.store.write_file(run.sorted())?)?;
-                self.ssd.get().inspect(|ssd| ssd.replace(run.entries()));
-                self.tiers.write().queue.retire();
-                Ok(true)
+                self.write_back(run).map(|()| true)
             });
             flusher.trouble = outcome.clone().err();
             self.queue_changed.notify_all();
@@ -61,6 +58,21 @@ impl Host {
             };
             self.queue_changed.wait_while_for(&mut flusher, |flusher| !flusher.stopped, pause);
         }
+    }
+
+    fn write_back(&self, run: Arc<Run>) -> Result<()> {
+        let order = run.order();
+        self.sift(order.iter().map(|entry| entry.0.id()));
+        self.store.ingest(&self.store.write_file(run.rows_in(&order))?)?;
+        self.ssd.get().inspect(|ssd| ssd.replace(run.rows_in(&order).map(|(key, row)| (key.id(), row))));
+        let wants_spare = self.edit(|Tiers { queue, .. }| {
+            queue.retire();
+            queue.wants_spare()
+        });
+        if let Some(spare) = Arc::into_inner(run).filter(|_| wants_spare).map(Run::emptied) {
+            self.edit(|tiers| tiers.queue.keep_spare(spare));
+        }
+        Ok(())
     }
 
     pub fn stop_flusher(&self) {
@@ -96,6 +108,7 @@ impl Host {
     /// Makes a sweep go gently for a moment.
     pub fn note_write(&self) {
         *self.last_write.lock() = Instant::now();
+        pace::note_write();
     }
 
     fn is_being_written(&self) -> bool {
@@ -108,8 +121,8 @@ impl Host {
         self.store.put_off_compaction(true);
         self.signal(|flusher| flusher.compacts_at = Some(Instant::now() + COMPACTION_DELAY));
         let (mut next, rows) = (Some(0), SWEEP_ROWS.min(self.chunk_rows));
+        self.make_spare_run();
         while let Some(bucket) = next {
-            self.make_spare_run();
             self.wait_to_sweep()?;
             let took;
             (next, took) = self.edit(|Tiers { memory, queue, .. }| {

@@ -15,6 +15,9 @@ const DELETED: u32 = u32::MAX;
 /// The newest value of some ids.
 pub struct Run {
     positions: foldhash::HashMap<i64, u32>,
+    /// Rows that only a cut wants, and their positions. Reads find newer ones above, so these need no
+    /// place in the map, which would be most of their cost. They win over the map's.
+    superseded: Vec<(i64, u32)>,
     /// On huge pages, which are quick to take and go straight back to the kernel.
     numbers: Slab<f32>,
     width: usize,
@@ -24,12 +27,18 @@ pub struct Run {
 
 impl Run {
     fn new(rows: usize, width: usize) -> Self {
-        Self {
-            positions: foldhash::HashMap::with_capacity_and_hasher(rows, Default::default()),
-            numbers: Slab::zeroed(rows * width).expect("the address space has room for a run"),
-            width,
-            used: 0,
-        }
+        Self::over(Slab::zeroed(rows * width).expect("the address space has room for a run"), width)
+    }
+
+    fn over(numbers: Slab<f32>, width: usize) -> Self {
+        let positions =
+            foldhash::HashMap::with_capacity_and_hasher(numbers.len() / width, Default::default());
+        Self { positions, superseded: Vec::new(), numbers, width, used: 0 }
+    }
+
+    /// An empty run on the same pages.
+    pub fn emptied(self) -> Self {
+        Self::over(self.numbers, self.width)
     }
 
     /// Takes its pages now, so that no writer has to.
@@ -38,8 +47,16 @@ impl Run {
         self
     }
 
+    fn len(&self) -> usize {
+        self.positions.len() + self.superseded.len()
+    }
+
+    fn room(&self) -> usize {
+        self.numbers.len() / self.width - self.used.max(self.len())
+    }
+
     fn is_full(&self) -> bool {
-        self.used.max(self.positions.len()) * self.width >= self.numbers.len()
+        self.used.max(self.len()) * self.width >= self.numbers.len()
     }
 
     fn row(&self, position: u32) -> Option<&[f32]> {
@@ -57,22 +74,38 @@ impl Run {
         row[weights.len()..].copy_from_slice(state);
     }
 
-    /// In no order. A delete has no row.
-    pub fn entries(&self) -> impl Iterator<Item = (i64, Option<&[f32]>)> + Clone {
-        self.positions.iter().map(|(&id, &position)| (id, self.row(position)))
+    /// Takes as many of the rows as fit, and tells how many.
+    fn put_superseded(&mut self, ids: &[i64], rows: &[f32]) -> usize {
+        let count = ids.len().min(self.room());
+        self.numbers[self.used * self.width..][..count * self.width]
+            .copy_from_slice(&rows[..count * self.width]);
+        self.superseded.extend(ids[..count].iter().copied().zip(self.used as u32..));
+        self.used += count;
+        count
     }
 
-    /// In the store's order.
-    pub fn sorted(&self) -> impl Iterator<Item = (Key, Option<&[f32]>)> {
-        let mut entries: Vec<_> =
-            self.positions.iter().map(|(&id, &position)| (Key::of(id), position)).collect();
+    /// Each key once, in the store's order, with its position.
+    pub fn order(&self) -> Vec<(Key, u32)> {
+        let mapped = self.positions.iter().map(|(&id, &position)| (Key::of(id), true, position));
+        let superseded = self.superseded.iter().map(|&(id, position)| (Key::of(id), false, position));
+        let mut entries = Vec::from_iter(mapped.chain(superseded));
         entries.sort_unstable_by_key(|entry| entry.0);
-        (0..entries.len()).map(move |at| {
-            entries
-                .get(at + 8)
-                .and_then(|ahead| self.row(ahead.1))
-                .inspect(|row| prefetch_row(row.as_ptr(), row.len()));
-            (entries[at].0, self.row(entries[at].1))
+        entries.dedup_by(|next, kept| {
+            let is_repeat = next.0 == kept.0;
+            if is_repeat {
+                *kept = *next.min(kept);
+            }
+            is_repeat
+        });
+        entries.into_iter().map(|(key, _, position)| (key, position)).collect()
+    }
+
+    /// A delete has no row.
+    pub fn rows_in(&self, order: &[(Key, u32)]) -> impl Iterator<Item = (Key, Option<&[f32]>)> + Clone {
+        order.iter().enumerate().map(move |(at, &(key, position))| {
+            let ahead = order.get(at + 8).and_then(|ahead| self.row(ahead.1));
+            ahead.inspect(|row| prefetch_row(row.as_ptr(), row.len()));
+            (key, self.row(position))
         })
     }
 }
@@ -118,7 +151,7 @@ impl Queue {
     }
 
     pub fn rows(&self) -> usize {
-        self.newest_first().map(|run| run.positions.len()).sum()
+        self.newest_first().map(Run::len).sum()
     }
 
     fn add(&mut self, dirt: Dirt, add: impl FnOnce(&mut Run)) {
@@ -191,8 +224,14 @@ impl Queue {
         (self.spare.is_none() && marked > self.run_rows / 2).then(|| Run::new(self.run_rows, self.width))
     }
 
+    pub fn wants_spare(&self) -> bool {
+        self.is_in_cut() && self.spare.is_none()
+    }
+
     pub fn keep_spare(&mut self, run: Run) {
-        self.spare = Some(run);
+        if self.wants_spare() {
+            self.spare = Some(run);
+        }
     }
 
     pub fn is_in_cut(&self) -> bool {
@@ -213,5 +252,12 @@ impl Queue {
 impl Spill for Queue {
     fn take(&mut self, id: i64, dirt: Dirt, weights: &[f32], state: &[f32]) {
         self.add(dirt, |run| run.put(id, weights, state));
+    }
+
+    fn take_superseded(&mut self, ids: &[i64], rows: &[f32]) {
+        let (mut done, width) = (0, self.width);
+        while done < ids.len() {
+            self.add(Dirt::Marked, |run| done += run.put_superseded(&ids[done..], &rows[done * width..]));
+        }
     }
 }

@@ -28,6 +28,8 @@ const NO_SLOT: u32 = u32::MAX;
 /// Receives a dirty or marked row that the tier is about to overwrite or drop.
 pub trait Spill {
     fn take(&mut self, id: i64, dirt: Dirt, weights: &[f32], state: &[f32]);
+    /// Whole marked rows whose ids are dirty now, so that no read will ask for these values.
+    fn take_superseded(&mut self, ids: &[i64], rows: &[f32]);
 }
 
 /// A change to some rows, each named by its position in a list of distinct ids.
@@ -166,13 +168,14 @@ impl MemoryTier {
         change: &impl Change,
         spill: &mut impl Spill,
     ) -> Vec<usize> {
-        let (index, shape) = (&self.index, self.shape);
+        let (index, shape, has_marks) = (&self.index, self.shape, self.marked > 0);
         let weights = SharedRows::new(&mut self.weights, shape.weight_len);
         let state = SharedRows::new(&mut self.state, shape.state_len);
         let part_rows = workers.part_rows(range.len(), shape.width());
         let parts = ids[range.clone()].chunks(part_rows).zip(range.step_by(part_rows));
         let results = workers.compute.map(parts, |(part, start)| {
-            let (mut missed, mut marked_ids, mut marked_rows) = (Vec::new(), Vec::new(), Vec::new());
+            let (mut missed, mut marked_ids) = (Vec::new(), Vec::new());
+            let mut marked_rows = Vec::with_capacity(if has_marks { part.len() * shape.width() } else { 0 });
             let (mut scratch, mut dirtied) = (vec![0.0; SCRATCH_ROWS * shape.dimension], 0);
             let prefetch = |entry: &Entry| {
                 let slot = if entry.is_present() { entry.slot() } else { 0 };
@@ -211,9 +214,7 @@ impl MemoryTier {
             self.unwritten += dirtied;
             self.marked -= marked_ids.len();
             all_missed.extend(missed);
-            for (id, row) in marked_ids.into_iter().zip(marked_rows.chunks_exact(shape.width())) {
-                spill.take(id, Dirt::Marked, &row[..shape.weight_len], &row[shape.weight_len..]);
-            }
+            spill.take_superseded(&marked_ids, &marked_rows);
         }
         all_missed
     }

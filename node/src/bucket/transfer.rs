@@ -12,7 +12,7 @@ use embank_api::checkpoint::{Piece, StoredFile};
 use embank_api::spec::ByteSize;
 use embank_api::{Code, Result, ensure};
 use embank_engine::durable::{self, at};
-use embank_engine::{piece_of, read_piece};
+use embank_engine::{gently, piece_of, read_piece};
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::ObjectStoreExt;
 use parking_lot::Mutex;
@@ -27,6 +27,10 @@ use crate::effort::{Progress, aside, patiently};
 const PIECES_IN_MEMORY: usize = 4;
 /// Most pieces only need to be looked for.
 const PIECES_AT_ONCE: usize = 16;
+/// Signing, encrypting and sending a piece, or syncing it to a folder, cost far more than reading it.
+const SENDING_WEIGHT: u32 = 8;
+/// After this an upload no longer gives way to writers, so that a large one meets its deadline.
+const GENTLE_TIME: Duration = Duration::from_secs(5 * 60);
 
 /// The ETag that each piece had when it was known to be sound, by its hash. A piece with another
 /// may have been overwritten, whatever its name and size say.
@@ -106,14 +110,22 @@ impl Bucket {
         tags: &Tags,
         progress: &Progress,
     ) -> Result<Uploaded> {
+        let start = Instant::now();
         let upload = |file: &StoredFile, offset, piece| {
-            self.upload_piece(folder.join(&file.name), offset, piece, tags)
+            self.upload_piece(folder.join(&file.name), offset, piece, tags, start.elapsed() < GENTLE_TIME)
         };
         let sent_bytes = each_piece(&files, progress, upload).await?;
         Ok(Uploaded { files, sent_bytes })
     }
 
-    async fn upload_piece(&self, path: PathBuf, offset: u64, piece: &Piece, tags: &Tags) -> Result<u64> {
+    async fn upload_piece(
+        &self,
+        path: PathBuf,
+        offset: u64,
+        piece: &Piece,
+        tags: &Tags,
+        is_gentle: bool,
+    ) -> Result<u64> {
         let object = self.path("files", &piece.hash);
         let stored = self.found(self.store.head(&object).await)?.filter(|stored| stored.size == piece.bytes);
         let tag = stored.as_ref().and_then(|stored| stored.e_tag.as_ref());
@@ -134,7 +146,8 @@ impl Bucket {
         }
         self.traffic.pace(piece.bytes).await;
         let wanted = piece.clone();
-        let bytes = aside(move || read_piece(&path, offset, &wanted)).await?;
+        let read = move || read_piece(&path, offset, &wanted);
+        let bytes = aside(move || if is_gentle { gently(SENDING_WEIGHT, read) } else { read() }).await?;
         fail_point("put", &object)?;
         remember(self.reached(self.store.put(&object, bytes.into()).await)?.e_tag);
         self.traffic.sent_bytes.fetch_add(piece.bytes, Relaxed);
