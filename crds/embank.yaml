@@ -24,6 +24,10 @@ spec:
     - jsonPath: .spec.shards
       name: Shards
       type: integer
+    - jsonPath: .spec.replicas
+      name: Replicas
+      priority: 1
+      type: integer
     - jsonPath: .status.readyShards
       name: Up
       type: integer
@@ -39,6 +43,9 @@ spec:
     - jsonPath: .status.lastCheckpoint.createdAt
       name: Last checkpoint
       type: date
+    - jsonPath: .status.version.id
+      name: Version
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -49,7 +56,7 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: An embedding table, run as one pod per shard.
+        description: An embedding table, run as one pod for each replica of each shard.
         properties:
           spec:
             description: The table as it should be.
@@ -188,9 +195,15 @@ spec:
                     description: |-
                       RAM in each shard for counting, at 8 bytes an id. When it is full, the ids that were seen
                       longest ago are forgotten. Defaults to 64Mi, and is at least 16Ki.
+                    maxLength: 32
                     nullable: true
                     pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$
                     x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: a size must be above 0 and at most 8Pi, such as 512Mi or 200G
+                      rule: quantity(string(self)).isGreaterThan(quantity('0')) && !quantity(string(self)).isGreaterThan(quantity('8Pi'))
+                    - message: the size must be at least 16Ki
+                      rule: '!quantity(string(self)).isLessThan(quantity(''16Ki''))'
                 required:
                 - minUpdates
                 type: object
@@ -491,9 +504,12 @@ spec:
                 type: string
               expireAfter:
                 description: Drops rows that haven't been written for this long, such as `30d`, `12h` or `90s`. Off by default.
+                maxLength: 32
                 nullable: true
-                pattern: ^([1-9][0-9]{0,3}d|[1-9][0-9]{0,4}h|[1-9][0-9]{0,6}[ms])$
                 type: string
+                x-kubernetes-validations:
+                - message: write a whole number and one unit, such as 30d, 12h or 90s
+                  rule: self.matches('^([1-9][0-9]{0,3}d|[1-9][0-9]{0,4}h|[1-9][0-9]{0,6}[ms])$')
               finalCheckpoint:
                 default:
                   deadlineSeconds: 1800
@@ -518,6 +534,8 @@ spec:
                   checkpoint:
                     default: latest
                     description: A checkpoint's id or name, a step such as `step=1000`, or `latest`.
+                    maxLength: 128
+                    minLength: 1
                     type: string
                   namespace:
                     description: The namespace of the source table. Needed only where the name is ambiguous.
@@ -538,22 +556,41 @@ spec:
                         description: |-
                           A Secret that holds the cloud's usual variables, such as `AWS_ACCESS_KEY_ID`. Standalone
                           runs take those from the environment.
+                        maxLength: 253
                         nullable: true
                         type: string
+                        x-kubernetes-validations:
+                        - message: this must be the name of a Secret in the table's namespace
+                          rule: self.matches('^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$')
                       endpoint:
                         description: The address of a compatible service, such as MinIO.
+                        maxLength: 2048
                         nullable: true
                         type: string
+                        x-kubernetes-validations:
+                        - message: keys belong in credentialsSecret, not in a URL
+                          rule: '!self.matches(''^[^/]*//[^/]*@'')'
                       region:
                         description: The region of an S3 bucket.
                         nullable: true
                         type: string
                       url:
                         description: '`s3://bucket/prefix`, `gs://bucket/prefix`, `az://container/prefix` or `file:///folder`.'
+                        maxLength: 2048
                         type: string
+                        x-kubernetes-validations:
+                        - message: pods share no folder, so url must be s3://, gs:// or az:// and a bucket
+                          rule: self.matches('^(s3|gs|az)://.')
+                        - message: keys belong in credentialsSecret, not in a URL
+                          rule: '!self.matches(''^[^/]*//[^/]*@'')'
                     required:
                     - url
                     type: object
+                    x-kubernetes-validations:
+                    - message: 'set either credentialsSecret or ambientCredentials: true'
+                      rule: has(self.credentialsSecret) != self.ambientCredentials
+                    - message: 'the endpoint has no TLS; set allowHttp: true to use it'
+                      rule: self.allowHttp || !has(self.endpoint) || !self.endpoint.startsWith('http://')
                   table:
                     description: The name of the source table.
                     type: string
@@ -1572,9 +1609,6 @@ spec:
                 maximum: 1024.0
                 minimum: 1.0
                 type: integer
-                x-kubernetes-validations:
-                - message: shards can't change; restore a checkpoint into a new table instead
-                  rule: self == oldSelf
               storage:
                 default:
                   size: 10Gi
@@ -1602,12 +1636,29 @@ spec:
             required:
             - dimension
             type: object
+            x-kubernetes-validations:
+            - message: follow can't be added or removed; create another table
+              rule: has(self.follow) == has(oldSelf.follow)
+            - message: only a table with follow can have replicas
+              rule: has(self.follow) || self.replicas == 1
+            - message: only a table with follow can have dtype int8
+              rule: has(self.follow) || self.dtype != 'int8'
+            - message: shards times replicas may be 1024 at most
+              rule: self.shards * self.replicas <= 1024
+            - message: a table with follow can't have restoreFrom, since its rows all come from its source
+              rule: '!has(self.follow) || !has(self.restoreFrom)'
+            - message: a table with follow can't have checkpoints.schedule, since its rows all come from its source
+              rule: '!has(self.follow) || !has(self.checkpoints.schedule)'
+            - message: a table with follow can't have expireAfter, since its rows all come from its source
+              rule: '!has(self.follow) || !has(self.expireAfter)'
+            - message: a table with follow can't have admission, since its rows all come from its source
+              rule: '!has(self.follow) || !has(self.admission)'
           status:
             description: The table as the operator last saw it.
             nullable: true
             properties:
               conditions:
-                description: '`Ready`, `Progressing`, `Degraded` and `Checkpointed`.'
+                description: '`Ready`, `Progressing`, `Degraded` and, unless the table follows another, `Checkpointed`.'
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -1653,6 +1704,10 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              following:
+                description: The `follow.checkpoint` that every pod has taken up.
+                nullable: true
+                type: string
               lastCheckpoint:
                 description: The newest complete checkpoint.
                 nullable: true
@@ -1662,7 +1717,7 @@ spec:
                     format: date-time
                     type: string
                   id:
-                    description: What `restoreFrom.checkpoint` takes.
+                    description: What `restoreFrom.checkpoint` and `follow.checkpoint` take.
                     type: string
                   name:
                     description: The name that it was given.
@@ -1693,10 +1748,75 @@ spec:
                 type: integer
               readyShards:
                 default: 0
-                description: How many shards' pods are ready.
+                description: How many shards have a pod that is ready.
                 format: uint32
                 minimum: 0.0
                 type: integer
+              resharding:
+                description: The move to another number of shards that is under way.
+                nullable: true
+                properties:
+                  doneBytes:
+                    description: What the new shards have downloaded and copied.
+                    format: int64
+                    type: integer
+                  phase:
+                    description: '`waiting`, `preparing` while writes go on, `copying` while they wait, or `switching`.'
+                    type: string
+                  to:
+                    description: The number of shards that it moves to.
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  totalBytes:
+                    description: What they are known to need. It grows as the move goes on.
+                    format: int64
+                    type: integer
+                required:
+                - doneBytes
+                - phase
+                - to
+                - totalBytes
+                type: object
+              shards:
+                description: The number of shards in force. It differs from `spec.shards` until a change of that has ended.
+                format: uint32
+                minimum: 0.0
+                nullable: true
+                type: integer
+              version:
+                description: The checkpoint that a serving table serves. During a switch, the older of the two.
+                nullable: true
+                properties:
+                  createdAt:
+                    description: When it was asked for.
+                    format: date-time
+                    type: string
+                  id:
+                    description: What `restoreFrom.checkpoint` and `follow.checkpoint` take.
+                    type: string
+                  name:
+                    description: The name that it was given.
+                    nullable: true
+                    type: string
+                  rows:
+                    description: How many rows it holds.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  step:
+                    description: The trainer's step.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  url:
+                    description: Its manifest in the bucket.
+                    nullable: true
+                    type: string
+                required:
+                - createdAt
+                - id
+                type: object
               volumeSize:
                 description: The size that the largest volume has been granted. `storage.size` can't go below it.
                 maxLength: 32
@@ -1712,11 +1832,18 @@ spec:
           rule: self.metadata.name.size() <= 52
         - message: a table's name must start with a letter and have no dots, since it names a Service
           rule: self.metadata.name.matches('^[a-z][-a-z0-9]*$')
+        - message: shards can't change without checkpoints.objectStore, since the rows move by way of a checkpoint in the bucket
+          rule: 'has(self.spec.follow) || has(self.spec.checkpoints.objectStore) || self.spec.shards == (has(oldSelf.status) && has(oldSelf.status.shards) ? oldSelf.status.shards : oldSelf.spec.shards) || self.spec.shards == oldSelf.spec.shards && !has(oldSelf.spec.checkpoints.objectStore)'
+        - message: a serving table's name may have at most 50 characters
+          rule: '!has(self.spec.follow) || self.metadata.name.size() <= 50'
         - message: storage.size can't shrink; restore a checkpoint into a new table instead
           rule: self.spec.storage.size == oldSelf.spec.storage.size || !has(oldSelf.status) || !has(oldSelf.status.volumeSize) || quantity(string(self.spec.storage.size)).compareTo(quantity(oldSelf.status.volumeSize)) >= 0
     served: true
     storage: true
     subresources:
+      scale:
+        specReplicasPath: .spec.shards
+        statusReplicasPath: .status.shards
       status: {}
 ---
 apiVersion: apiextensions.k8s.io/v1
@@ -1796,7 +1923,7 @@ spec:
                     format: date-time
                     type: string
                   id:
-                    description: What `restoreFrom.checkpoint` takes.
+                    description: What `restoreFrom.checkpoint` and `follow.checkpoint` take.
                     type: string
                   name:
                     description: The name that it was given.

@@ -1,11 +1,12 @@
 //! Checkpoints as the API reports them, and as a bucket stores them.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::key::Key;
+use crate::key::{Key, shard_range};
 use crate::manifest::TableIdentity;
 use crate::spec::RowLayout;
 use crate::status::Knowledge;
@@ -292,6 +293,12 @@ impl StoredFile {
 impl CheckpointManifest {
     pub fn pieces(&self) -> impl Iterator<Item = &Piece> {
         self.shards.iter().flatten().flat_map(|file| &file.pieces)
+    }
+
+    /// Those of its shards whose keys overlap that shard's, in a table of `shards`.
+    pub fn sources(&self, shard: u32, shards: u32) -> RangeInclusive<usize> {
+        let (keys, count) = (shard_range(shard, shards), self.shards.len() as u32);
+        keys.start().shard(count) as usize..=keys.end().shard(count) as usize
     }
 
     /// Its names become paths, and its sizes become buffers.

@@ -2,6 +2,25 @@
 
 use serde::{Deserialize, Serialize};
 
+/// How a table is split, from its creation or one move until the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Sharding {
+    /// Zero as the table was created, and else the time in milliseconds at which the move began.
+    pub generation: u64,
+    pub shards: u32,
+    /// The birth of the table's first shard 0, which every shard that a move makes takes as its own.
+    /// It is unknown until the first shards have met.
+    pub first_birth: Option<u64>,
+}
+
+impl Sharding {
+    /// Of a table that has never moved.
+    pub fn first(shards: u32) -> Self {
+        Self { generation: 0, shards, first_birth: None }
+    }
+}
+
 /// The body of `PUT /v1/tables/{t}/shards`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -37,7 +37,7 @@ pub struct TableStatus {
     pub checkpoint_error: Option<String>,
     /// The long work that is under way.
     pub transfers: Vec<Transfer>,
-    /// The move to another shard count that is under way, or that last failed.
+    /// The move to another shard count that is under way.
     pub resharding: Option<Resharding>,
     /// Of a table with `spec.follow`.
     pub follow: Option<FollowStatus>,

@@ -1,9 +1,9 @@
 //! Properties of the id hash and the codecs. The seed is fixed.
 
-use embank_api::checkpoint::{self, Checkpoint};
+use embank_api::checkpoint::{self, Checkpoint, CheckpointId};
 use embank_api::key::{Key, shard_range};
 use embank_api::request::{Bags, Pooling, Update, Write, WriteKind};
-use embank_api::spec::ByteSize;
+use embank_api::spec::{ByteSize, Period};
 use embank_api::split::Distinct;
 use embank_api::wire::{Message, json, tensors};
 use proptest::collection::vec;
@@ -104,6 +104,28 @@ proptest! {
         prop_assert_eq!(checkpoint::select(&all, &wanted).is_ok(), wanted == "n1" || is_its_step);
         let by_step = format!("step={step}");
         prop_assert!(checkpoint::select(&all, &by_step).is_ok());
+    }
+
+    #[test]
+    fn a_period_means_what_it_says(number in 0..20_000_u32, unit in 0..4_usize, junk in "[-+ .dS]{1,2}") {
+        let (suffix, seconds) = [("s", 1), ("m", 60), ("h", 3600), ("d", 86_400)][unit];
+        let (text, period) = (format!("{number}{suffix}"), Period { seconds: number * seconds });
+        prop_assert_eq!(text.parse().ok(), (1..=9999 * 86_400).contains(&period.seconds).then_some(period));
+        prop_assert_eq!(period.to_string().parse::<Period>().ok(), text.parse().ok());
+        for wrong in [text.clone() + &junk, junk + &text, number.to_string(), format!("9999999999{text}")] {
+            prop_assert!(wrong.parse::<Period>().is_err(), "{}", wrong);
+        }
+    }
+
+    #[test]
+    fn only_a_time_passes_for_a_checkpoint_id(times in [0..1_i64 << 45, 0..1_i64 << 45], at in 0..19_usize, junk in "[^0-9-]") {
+        let [first, second] = times.map(|time| CheckpointId::at(jiff::Timestamp::from_millisecond(time).unwrap()));
+        prop_assert_eq!(first.cmp(&second), times[0].cmp(&times[1]));
+        prop_assert_eq!(CheckpointId::try_from(first.to_string()), Ok(first.clone()));
+        let (head, tail) = first.as_str().split_at(at);
+        for wrong in [format!("{head}{junk}{}", &tail[1..]), format!("{head}0{tail}"), head.into()] {
+            prop_assert!(CheckpointId::try_from(wrong).is_err());
+        }
     }
 
     #[test]

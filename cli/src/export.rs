@@ -119,6 +119,12 @@ impl Export {
     async fn copy_served(&self, output: Output, signals: &mut Signals) -> Result<u64> {
         let options = self.connection.patient_options()?;
         let table = signals.race(Table::connect(&self.connection.url, &self.source, &options)).await?;
+        if let Some(source) = table.spec().follow {
+            let (name, url) = (source.table, source.object_store.url);
+            return Err(
+                Code::ReadOnly.error(format!("{} follows {name}; export that, or from {url}", self.source))
+            );
+        }
         let copy = async |checkpoint: Checkpoint| {
             let source = Source::Served(table.clone().into(), checkpoint.id.clone());
             self.copy(source, &checkpoint, table.spec().layout(), output).await

@@ -19,6 +19,8 @@ use crate::output::{print, print_json, progress, warn};
 /// A shard sorts each batch into one file for RocksDB, so large ones leave less to compact.
 const BATCH_BYTES: usize = 64 << 20;
 const BATCHES_IN_FLIGHT: usize = 3;
+/// Each opens every file.
+const MOST_CHECKERS: usize = 8;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -80,10 +82,15 @@ async fn check(files: &Files) -> Result<u64> {
         leaves_state |= input.leaves_state;
     }
     let bar = progress("checking", rows);
-    let (for_ids, for_numbers) = (files.clone(), files.clone());
-    let ids = spawn_blocking(move || for_ids.check_ids());
-    let numbers = spawn_blocking(move || for_numbers.check_numbers(|rows| bar.inc(rows)));
-    for outcome in [numbers, ids] {
+    let shares = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_CHECKERS));
+    let numbers = |share| {
+        let (files, bar) = (files.clone(), bar.clone());
+        spawn_blocking(move || files.check_numbers(share, shares, |rows| bar.inc(rows)))
+    };
+    let for_ids = files.clone();
+    for outcome in
+        Vec::from_iter((0..shares).map(numbers).chain([spawn_blocking(move || for_ids.check_ids())]))
+    {
         outcome.await.or_code(Code::InvalidRequest, "a file is damaged")??;
     }
     if leaves_state {

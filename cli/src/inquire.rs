@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 
 use clap::Args;
+use embank_api::follow::{FollowStatus, Version};
 use embank_api::request::{self, Missing, parse_choice};
 use embank_api::status::{TableList, TableStatus};
 use embank_api::{Result, wire};
 
-use crate::Connection;
-use crate::output::{columns, mebibytes, or_dash, print, print_json};
+use crate::output::{columns, mebibytes, or_dash, print, print_json, warn};
+use crate::{Connection, scale};
 
 #[derive(Args)]
 pub struct Status {
@@ -50,16 +51,35 @@ fn describe(table: &TableStatus) -> String {
     let paths =
         table.shards.iter().flat_map(|shard| &shard.paths).map(|(part, way)| format!("\n{part}: {way}"));
     let trouble = table.checkpoint_error.iter().map(|error| format!("\ncheckpoints fail: {error}"));
-    let notes = String::from_iter(BTreeSet::from_iter(paths).into_iter().chain(trouble));
+    let moving = table.resharding.iter().map(|resharding| format!("\n{}", scale::describe(resharding)));
+    let notes = String::from_iter(BTreeSet::from_iter(paths).into_iter().chain(trouble).chain(moving));
+    let (checkpoint, places) = match &table.follow {
+        Some(follow) => (format!("serving checkpoint {}", id_of(&follow.version)), replicas(follow)),
+        None => (
+            format!("last checkpoint {}", table.last_checkpoint.as_ref().map_or("none", |it| it.id.as_str())),
+            columns(["SHARD", "ROWS", "DEVICE", "ADDRESS"], shards),
+        ),
+    };
     format!(
-        "{}: {} rows of dimension {}, last checkpoint {}\n\n{}\n\n{}\n{notes}",
+        "{}: {} rows of dimension {}, {checkpoint}\n\n{places}\n\n{}\n{notes}",
         table.name,
         table.rows,
         table.spec.dimension,
-        table.last_checkpoint.as_ref().map_or("none", |checkpoint| checkpoint.id.as_str()),
-        columns(["SHARD", "ROWS", "DEVICE", "ADDRESS"], shards),
         columns(["CACHE", "HIT RATE", "ROWS", "MiB", "EVICTIONS"], caches),
     )
+}
+
+fn id_of(version: &Option<Version>) -> &str {
+    version.as_ref().map_or("none", |version| version.id.as_str())
+}
+
+fn replicas(follow: &FollowStatus) -> String {
+    let lines = follow.replicas.iter().map(|it| {
+        let loading = or_dash(it.loading().map(|version| &version.id));
+        let (address, error) = (or_dash(it.address.as_ref()), or_dash(it.error.as_ref()));
+        [it.shard.to_string(), it.replica.to_string(), id_of(&it.serving).into(), loading, address, error]
+    });
+    columns(["SHARD", "REPLICA", "SERVING", "LOADING", "ADDRESS", "ERROR"], lines)
 }
 
 #[derive(Args)]
@@ -78,10 +98,12 @@ pub struct Lookup {
 impl Lookup {
     pub async fn run(self) -> Result<()> {
         let table = self.connection.table(&self.table).await?;
-        let values = table
-            .lookup(&request::Lookup { missing: self.missing, ..request::Lookup::of(&self.ids) })
-            .await?;
         let dimension = table.spec().dimension as usize;
+        let lookup = request::Lookup { missing: self.missing, ..request::Lookup::of(&self.ids) };
+        let mut values = vec![0.0; self.ids.len() * dimension];
+        if let Some(version) = table.lookup_into(&lookup, &mut values).await? {
+            warn(format_args!("from checkpoint {version}"));
+        }
         if self.connection.json {
             return print(String::from_utf8_lossy(&wire::json::encode_values(&values, dimension)?));
         }

@@ -1,5 +1,6 @@
 //! The `embank` command.
 
+mod bench;
 mod checkpoint;
 mod export;
 mod files;
@@ -8,6 +9,7 @@ mod inquire;
 mod inspect;
 mod output;
 mod plan;
+mod scale;
 mod serve;
 
 use std::path::PathBuf;
@@ -48,6 +50,10 @@ enum Command {
     /// Take, list, verify, restore and delete checkpoints.
     #[command(subcommand)]
     Checkpoint(checkpoint::Command),
+    /// Move a running table to another number of shards.
+    Scale(scale::Scale),
+    /// Measure a running table's rate and latency under a load of your choice.
+    Bench(bench::Bench),
     /// Describe a checkpoint in a folder or a bucket, with no server.
     Inspect(inspect::Inspect),
     /// Print the GPU memory, RAM and disk that a shard needs.
@@ -121,6 +127,8 @@ async fn main() -> ExitCode {
         Command::Import(import) => import.run().await,
         Command::Export(export) => export.run().await,
         Command::Completions { shell } => print_completions(shell),
+        Command::Scale(scale) => scale.run().await,
+        Command::Bench(bench) => bench.run().await,
         Command::Plan(plan) => plan.run().await,
         Command::Inspect(inspect) => inspect.run().await,
         Command::Checkpoint(command) => command.run().await,

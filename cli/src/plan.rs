@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use embank_api::key::shard_range;
 use embank_api::manifest::TableDefinition;
 use embank_api::plan::{self, PROCESS_BYTES, REQUEST_BYTES};
-use embank_api::spec::Durability;
+use embank_api::spec::{Dtype, Durability, TableSpec};
 use embank_api::{Result, ensure};
 use embank_node::{Placement, TableConfig, read_manifest};
 use serde::Serialize;
@@ -50,21 +51,26 @@ struct Part {
 }
 
 impl Needs {
-    fn of(table: &TableDefinition, rows: u64) -> Result<Self> {
+    /// `source` is the table that this one follows, if its manifest is at hand.
+    fn of(table: &TableDefinition, source: Option<&TableSpec>, all_rows: u64) -> Result<Self> {
         let (spec, plan) = (&table.spec, plan::Plan::of(&table.spec)?);
-        let (gpu, rows) = (embank_engine::gpu_needs(spec)?, rows.div_ceil(spec.shards.into()));
+        let (gpu, rows) = (embank_engine::gpu_needs(spec)?, all_rows.div_ceil(spec.shards.into()));
         let stored = plan.stored_bytes(rows);
         let part = |resource, name, bytes, rows| Part { resource, name, bytes, rows };
 
         let mut parts = Vec::from_iter(gpu.map(|(bytes, rows)| part("gpu", "GPU cache", bytes, Some(rows))));
+        let again =
+            |resource, bytes| (plan.versions > 1).then(|| part(resource, plan::SWITCH_PART, bytes, None));
+        parts.extend(gpu.and_then(|(bytes, _)| again("gpu", bytes)));
         for (number, (name, bytes)) in
             plan.ram_parts().into_iter().chain([("process", PROCESS_BYTES)]).enumerate()
         {
             parts.push(part("ram", name, bytes, (number == 0).then_some(plan.memory_rows)));
         }
         parts.extend(plan.ssd.map(|ssd| part("ssd", "SSD cache", ssd.file_bytes(), Some(ssd.capacity))));
+        parts.extend(plan.ssd.and_then(|ssd| again("ssd", ssd.file_bytes())));
         let has_hot_file = plan.ssd.is_none() && (gpu.is_some() || rows > plan.memory_rows);
-        let on_disk = [
+        let mut on_disk = vec![
             ("rows", stored),
             // Level 0 at its fullest, and the files that a compaction has replaced since the last cut.
             ("superseded rows", stored + 48 * plan.run_bytes.min(stored)),
@@ -72,11 +78,22 @@ impl Needs {
             ("journal", if spec.durability == Durability::Journal { 2 * plan.journal_bytes } else { 0 }),
             ("hot rows while stopped", if has_hot_file { plan.cached_bytes().min(2 * stored) } else { 0 }),
         ];
+        let mut advice = Vec::new();
+        if let Some(follow) = &spec.follow {
+            let assumed = TableSpec { dtype: Dtype::Float32, follow: None, ..spec.clone() };
+            let both = plan.versions * followed_bytes(spec, source.unwrap_or(&assumed), all_rows)?;
+            on_disk = vec![("two versions of the source's files", both), ("superseded rows in them", both)];
+            advice.extend(source.is_none().then(|| {
+                format!(
+                    "the disk also holds the source's optimiser state; add {}'s manifest to count it",
+                    follow.table
+                )
+            }));
+        }
         parts.extend(
             on_disk.into_iter().filter(|row| row.1 > 0).map(|(name, bytes)| part("disk", name, bytes, None)),
         );
 
-        let mut advice = Vec::new();
         let caches = &spec.caches;
         let tiers = [
             caches.gpu.as_ref().zip(gpu).map(|(spec, (_, rows))| ("gpu", spec.policy, rows)),
@@ -139,14 +156,25 @@ impl Needs {
     }
 }
 
+/// A serving shard keeps the whole of each of the source's shards that it overlaps.
+fn followed_bytes(spec: &TableSpec, source: &TableSpec, rows: u64) -> Result<u64> {
+    let overlapped = |shard| {
+        let keys = shard_range(shard, spec.shards);
+        u64::from(keys.end().shard(source.shards) - keys.start().shard(source.shards) + 1)
+    };
+    let most = (0..spec.shards).map(overlapped).max().unwrap_or(1);
+    Ok(most * plan::Plan::of(source)?.stored_bytes(rows.div_ceil(source.shards.into())))
+}
+
 impl Plan {
     pub async fn run(self) -> Result<()> {
-        let mut tables = Vec::new();
-        for path in &self.manifests {
-            for table in read_manifest(path)? {
-                tables.push(Needs::of(&table, self.rows)?);
-            }
-        }
+        let all = self.manifests.iter().map(|path| read_manifest(path)).collect::<Result<Vec<_>>>()?.concat();
+        let needs = |table: &TableDefinition| {
+            let name = table.spec.follow.as_ref().map(|follow| &follow.table);
+            let source = all.iter().find(|it| Some(&it.identity.name) == name && it.spec.follow.is_none());
+            Needs::of(table, source.map(|source| &source.spec), self.rows)
+        };
+        let tables = all.iter().map(needs).collect::<Result<Vec<_>>>()?;
         match self.json {
             true => print_json(&serde_json::json!({ "tables": tables })),
             false => print(Vec::from_iter(tables.iter().map(Needs::describe)).join("\n\n")),
@@ -190,24 +218,32 @@ fn memory_limit(membership: &Path, root: &Path) -> Option<u64> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
-    #[test]
-    fn the_lowest_limit_counts_in_both_versions() {
-        let root = tempfile::tempdir().unwrap();
-        let write = |name: &str, text: &str| {
-            std::fs::create_dir_all(root.path().join(name).parent().unwrap()).unwrap();
-            std::fs::write(root.path().join(name), text).unwrap();
-        };
-        let limit = |membership: &str| {
-            write("membership", membership);
-            memory_limit(&root.path().join("membership"), root.path())
-        };
-        write("pod/node/memory.max", "max\n");
-        assert_eq!(limit("0::/pod/node\n"), None);
-        write("pod/memory.max", "1000\n");
-        assert_eq!(limit("0::/pod/node\n"), Some(1000));
-        write("memory/memory.limit_in_bytes", "500\n");
-        assert_eq!(limit("5:cpu:/pod\n4:memory:/unseen/by/a/container\n0::/\n"), Some(500));
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn the_lowest_limit_counts_in_both_versions(
+            groups in prop::collection::vec(("[a-z:,]{1,4}", any::<Option<u64>>()), 1..5),
+            controllers in "(memory|cpu,memory)?",
+            unseen in "(/unseen)?",
+        ) {
+            let root = tempfile::tempdir()?;
+            let (top, file) = if controllers.is_empty() { ("", "memory.max") } else { ("memory", "memory.limit_in_bytes") };
+            let mut path = PathBuf::new();
+            for (name, limit) in &groups {
+                path.push(name);
+                let folder = root.path().join(top).join(&path);
+                std::fs::create_dir_all(&folder)?;
+                std::fs::write(folder.join(file), limit.map_or("max\n".into(), |limit| format!("{limit}\n")))?;
+            }
+            let membership = root.path().join("membership");
+            std::fs::write(&membership, format!("5:cpu:/other\n4:{controllers}:/{}{unseen}\n", path.display()))?;
+            prop_assert_eq!(memory_limit(&membership, root.path()), groups.iter().filter_map(|group| group.1).min());
+        }
     }
 }

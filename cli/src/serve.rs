@@ -9,8 +9,9 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use embank_api::manifest::STANDALONE_UID;
-use embank_api::{Code, Context, Result};
-use embank_client::Node;
+use embank_api::spec::MAX_SHARDS;
+use embank_api::{Code, Context, Result, ensure};
+use embank_client::{Node, Options};
 use embank_node::{Placement, ServerConfig, TableConfig, Tls, Tokens, Workers, read_manifest};
 use tracing_subscriber::EnvFilter;
 
@@ -28,12 +29,22 @@ pub struct Serve {
     /// Any address beyond loopback needs a token.
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7400")]
     listen: String,
-    /// Run only this shard of each table.
-    #[arg(long, value_name = "I", requires = "peers")]
+    /// Run only this shard of each table. With replicas, node I runs shard I modulo their count.
+    #[arg(long, value_name = "I", requires = "nodes")]
     shard: Option<u32>,
     /// The URL of every shard's node in order, this one included. Clients use them too.
-    #[arg(long, value_name = "URL,...", value_delimiter = ',', requires = "shard")]
+    #[arg(long, value_name = "URL,...", value_delimiter = ',', requires = "shard", group = "nodes")]
     peers: Vec<String>,
+    /// In place of --peers, a URL in which {} stands for a node's number.
+    #[arg(long, value_name = "URL", requires = "shard", group = "nodes")]
+    peer_pattern: Option<String>,
+    /// In place of spec.shards.
+    #[arg(long, env = "EMBANK_SHARDS", value_name = "N")]
+    shards: Option<u32>,
+    /// A file that holds `latest` or a checkpoint, in place of spec.follow.checkpoint. It is read again
+    /// when it changes.
+    #[arg(long, value_name = "FILE")]
+    pin_file: Option<PathBuf>,
     /// Tells these tables from others of the same name, in the data folder and in the bucket.
     /// Without it, the bucket tells them apart by when they were created.
     #[arg(long, default_value = STANDALONE_UID)]
@@ -92,16 +103,29 @@ impl Serve {
         Ok(())
     }
 
+    fn nodes(&self, options: &Options) -> Result<Vec<Node>> {
+        let Some(pattern) = &self.peer_pattern else {
+            return self.peers.iter().map(|url| Node::new(url, options)).collect();
+        };
+        ensure!(pattern.contains("{}"), InvalidConfig, "--peer-pattern has no {{}} for a node's number");
+        let url = |node: u32| pattern.replace("{}", &node.to_string());
+        let first = Node::new(&url(0), options)?;
+        // A number may make too large a port, and then so do all after it.
+        Ok((0..MAX_SHARDS).map_while(|node| first.at(&url(node)).ok()).collect())
+    }
+
     async fn serve(self) -> Result<()> {
         // A node doesn't retry what it forwards: only the client knows whether that is safe.
         let options = self.credentials.options(Duration::ZERO)?;
-        let peers = self.peers.iter().map(|url| Node::new(url, &options)).collect::<Result<_>>()?;
+        let peers = self.nodes(&options)?;
         let placement = self.shard.map_or(Placement::All, |shard| Placement::One { shard, peers });
         let workers = Arc::new(Workers::new(self.threads)?);
         let mut tables = Vec::new();
         for path in &self.manifests {
             for mut table in read_manifest(path)? {
                 table.identity.uid = self.uid.clone();
+                table.spec.shards = self.shards.unwrap_or(table.spec.shards);
+                table.spec.validate()?;
                 let (data_dir, placement) = (self.data_dir.clone(), placement.clone());
                 tables.push(TableConfig {
                     table,
@@ -113,11 +137,13 @@ impl Serve {
             }
         }
         let spare_memory = crate::plan::check_fits(&tables)?;
+        let nodes = tables.iter().map(|it| it.table.spec.shards as usize).fold(self.peers.len(), usize::max);
         let place = format!("--listen {}", self.listen);
         let listen = self.listen.to_socket_addrs().or_code(Code::InvalidConfig, &place)?.next();
         embank_node::serve(ServerConfig {
             listen: listen.ok_or_else(|| Code::InvalidConfig.error(format!("{place} names no address")))?,
             tables,
+            pin_file: self.pin_file,
             spare_memory,
             tokens: Tokens {
                 admin: options.token,
@@ -125,7 +151,7 @@ impl Serve {
                 read: token("EMBANK_READ_TOKEN"),
                 folder: self.token_dir,
             },
-            max_connections: usize::from(self.max_connections.get()) + 2 * self.peers.len(),
+            max_connections: usize::from(self.max_connections.get()) + 2 * self.shard.map_or(0, |_| nodes),
             client_timeout: Duration::from_secs(self.client_timeout.get().into()),
             tls: self.tls_cert.zip(self.tls_key).map(|(certificate, key)| Tls { certificate, key }),
         })

@@ -4,7 +4,7 @@ use embank_api::checkpoint::{
     Checkpoint, CheckpointId, CheckpointList, CheckpointRequest, Restored, RowsQuery, Verified,
 };
 use embank_api::request::Import;
-use embank_api::wire::{Matrix, SHARD_HEADER, tensors};
+use embank_api::wire::{Matrix, tensors};
 use embank_api::{Code, Result};
 use reqwest::Method;
 
@@ -71,11 +71,11 @@ impl Node {
         self.checkpoint_rows_of(table, None, id, query).await
     }
 
-    /// Of every shard, or of one that this node runs.
+    /// Of every shard, or of one that this node runs, given with how many there are.
     pub async fn checkpoint_rows_of(
         &self,
         table: &str,
-        shard: Option<u32>,
+        shard: Option<(u32, u32)>,
         id: &CheckpointId,
         query: &RowsQuery,
     ) -> Result<Import<'static>> {
@@ -85,7 +85,7 @@ impl Node {
         url.set_query(Some(&format!("limit={limit}&state={state}{after}")));
         // A shard may have to download its part first.
         let call = self.call_url(Method::GET, url).unhurried();
-        let call = shard.into_iter().fold(call, |call, shard| call.with(|it| it.header(SHARD_HEADER, shard)));
+        let call = shard.into_iter().fold(call, |call, (shard, shards)| call.of_shard(shard, shards));
         let body = call.send().await?;
         let message = tensors::decode(body.as_ref())?;
         let owned = |matrix: Option<Matrix>| matrix.unwrap_or_default().numbers.into_owned().into();

@@ -107,7 +107,8 @@ impl Layout {
     }
 
     /// Asks the entry, the first URL and one other node, until one describes a table that can be used.
-    async fn check(&self, epoch: u64) {
+    /// It sends no epoch: after a rollback, the call itself must get to the new shards to be told.
+    async fn check(&self) {
         let routes = self.routes();
         let other = routes.known.choose(&mut rand::rng());
         let mut asked = Vec::new();
@@ -116,7 +117,7 @@ impl Layout {
                 continue;
             }
             asked.push(node.url());
-            let call = node.call(Method::GET, &["v1", "tables", &self.name]).epoch(Some(epoch));
+            let call = node.call(Method::GET, &["v1", "tables", &self.name]);
             let status =
                 tokio::time::timeout(STATUS_TIMEOUT, call.patience_at_most(Duration::ZERO).receive());
             if let Ok(Ok(status)) = status.await
@@ -152,21 +153,21 @@ impl Layout {
     }
 
     /// Starts a call, which may be sent by several layouts in turn.
-    pub fn journey(self: &Arc<Self>, epoch: u64) -> Journey<'_> {
+    pub fn journey(self: &Arc<Self>) -> Journey<'_> {
         let (routes, checked) = &mut *self.lock();
         if checked.elapsed() > ROUTINE_CHECK_PAUSE && !routes.known.is_empty() {
             *checked = Instant::now();
             let layout = self.clone();
-            tokio::spawn(async move { layout.check(epoch).await });
+            tokio::spawn(async move { layout.check().await });
         }
-        Journey { layout: self, epoch, retries: Retries::from_now(self.first.patience()) }
+        Journey { layout: self, retries: Retries::from_now(self.first.patience()) }
     }
 
-    async fn leaves(&self, routes: &Arc<Routes>, epoch: u64) {
+    async fn leaves(&self, routes: &Arc<Routes>) {
         let mut pause = FIRST_CHECK_PAUSE;
         loop {
             tokio::time::sleep(pause).await;
-            self.check(epoch).await;
+            self.check().await;
             if !Arc::ptr_eq(routes, &self.routes()) {
                 return;
             }
@@ -177,7 +178,6 @@ impl Layout {
 
 pub(crate) struct Journey<'a> {
     layout: &'a Layout,
-    epoch: u64,
     retries: Retries,
 }
 
@@ -194,7 +194,7 @@ impl Journey<'_> {
         // Nothing is sent again after the patience, so that a write's key is still remembered.
         let may_move = async {
             if !routes.known.is_empty() {
-                self.layout.leaves(routes, self.epoch).await;
+                self.layout.leaves(routes).await;
                 if self.retries.has_time() {
                     return;
                 }
@@ -209,7 +209,7 @@ impl Journey<'_> {
         match outcome {
             // The nodes switch a moment apart, so the status may not show the move yet.
             Err(error) if error.code == Code::WrongShard => {
-                self.layout.check(self.epoch).await;
+                self.layout.check().await;
                 let has_moved = !Arc::ptr_eq(routes, &self.layout.routes());
                 (!has_moved && !self.retries.pause().await).then_some(Err(error))
             }

@@ -3,8 +3,9 @@
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use embank_api::reshard::{ShardCount, ShardsRequest};
 use embank_api::status::{TableList, TableStatus};
-use embank_api::wire::{EPOCH_HEADER, JSON, RETRY_KEY_HEADER};
+use embank_api::wire::{EPOCH_HEADER, JSON, RETRY_KEY_HEADER, SHARD_HEADER, SHARDS_HEADER};
 use embank_api::{Code, Context, Error, Result, ensure};
 use futures::SinkExt;
 use futures::channel::mpsc;
@@ -140,6 +141,18 @@ impl Node {
     pub async fn status(&self, table: &str) -> Result<TableStatus> {
         self.call(Method::GET, &["v1", "tables", table]).receive().await
     }
+
+    pub async fn shard_count(&self, table: &str) -> Result<ShardCount> {
+        self.call(Method::GET, &["v1", "tables", table, "shards"]).receive().await
+    }
+
+    /// Starts the move to that many shards, without waiting for it.
+    pub async fn set_shard_count(&self, table: &str, shards: u32) -> Result<ShardCount> {
+        self.call(Method::PUT, &["v1", "tables", table, "shards"])
+            .json(&ShardsRequest { shards })
+            .receive()
+            .await
+    }
 }
 
 /// One request, which may be sent several times.
@@ -160,6 +173,11 @@ impl Call<'_> {
 
     pub fn json(self, body: &impl Serialize) -> Self {
         self.body(JSON, serde_json::json!(body).to_string().into())
+    }
+
+    /// Refused by a node that has moved to another number of shards.
+    pub(crate) fn of_shard(self, shard: u32, shards: u32) -> Self {
+        self.with(|it| it.header(SHARD_HEADER, shard).header(SHARDS_HEADER, shards))
     }
 
     pub fn epoch(self, epoch: Option<u64>) -> Self {

@@ -79,11 +79,14 @@ impl<R: Replica> Replicas<R> {
         version: Option<&CheckpointId>,
         out: &mut [f32],
     ) -> Result<CheckpointId> {
-        let mut errors = Vec::new();
+        let mut errors = Vec::<Error>::new();
         for index in self.order() {
             let (member, start) = (&self.members[index], Instant::now());
             let answer = member.lookup_version(lookup, version, out);
             let is_last = errors.len() + 1 == self.members.len();
+            // One that refused only for the moment is a better hope than one that hangs.
+            let is_last =
+                is_last && !errors.iter().any(|it| matches!(it.code, Code::Busy | Code::WrongVersion));
             let answer = if is_last { answer.await } else { briefly(answer).await };
             let Err(error) = answer else { return answer };
             match error.code {

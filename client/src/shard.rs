@@ -1,9 +1,7 @@
 use embank_api::checkpoint::CheckpointId;
 use embank_api::request::{Lookup, Write};
 use embank_api::split::Distinct;
-use embank_api::wire::{
-    MAX_BODY_BYTES, Message, SAFETENSORS, SHARD_HEADER, SHARDS_HEADER, VERSION_HEADER, tensors,
-};
+use embank_api::wire::{MAX_BODY_BYTES, Message, SAFETENSORS, VERSION_HEADER, tensors};
 use embank_api::{Code, Result, ensure};
 use reqwest::Method;
 
@@ -32,7 +30,7 @@ impl RemoteShard {
     fn call(&self, route: &str, epoch: Option<u64>) -> Call<'_> {
         let call = self.node.call(Method::POST, &["v1", "tables", &self.table, route]).epoch(epoch);
         match self.shard {
-            Some(shard) => call.with(|it| it.header(SHARD_HEADER, shard).header(SHARDS_HEADER, self.shards)),
+            Some(shard) => call.of_shard(shard, self.shards),
             None => call,
         }
     }

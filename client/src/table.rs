@@ -54,7 +54,7 @@ pub struct Table {
 /// take an async closure, whose future can't be shown to be `Send`.
 macro_rules! routed {
     ($table:expr, |$routes:ident| $call:expr) => {{
-        let mut journey = $table.layout.journey($table.epoch.load(Relaxed));
+        let mut journey = $table.layout.journey();
         loop {
             let $routes = $table.layout.routes();
             if let Some(outcome) = journey.attempt(&$routes, $call).await {

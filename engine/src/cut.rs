@@ -172,6 +172,7 @@ impl Core {
             self.folder.publish(id)?;
         }
         self.journal.drop_before(cut.base)?;
+        self.folder.drop_old_inherited_keys()?;
         self.folder.remove_other_bases()
     }
 }

@@ -6,19 +6,24 @@
 
 mod bucket;
 mod checkpoints;
+mod config;
 mod effort;
+mod follow;
 mod http;
 mod local;
 mod origin;
 mod place;
+mod reshard;
 mod server;
 mod shards;
 mod source;
 mod table;
 
+pub use config::{Placement, TableConfig, read_manifest};
 pub use effort::Progress;
 pub use embank_engine::Workers;
+pub use follow::Follower;
 pub use http::Tokens;
 pub use server::{ServerConfig, Tls, serve};
 pub use source::{CheckpointReader, CheckpointSource};
-pub use table::{Placement, Table, TableConfig, read_manifest};
+pub use table::Table;

@@ -6,9 +6,9 @@
 
 use std::time::Duration;
 
-use embank_api::checkpoint::{CheckpointId, CheckpointManifest, LATEST, StoredFile};
-use embank_api::key::shard_range;
+use embank_api::checkpoint::{CheckpointId, CheckpointManifest, LATEST};
 use embank_api::manifest::TableIdentity;
+use embank_api::reshard::Sharding;
 use embank_api::spec::{RestoreFrom, first_difference};
 use embank_api::status::Knowledge;
 use embank_api::{Code, Context, Error, Result, ensure};
@@ -21,12 +21,13 @@ use crate::bucket::{Bucket, Pin, Purpose};
 use crate::effort::Progress;
 use crate::place::{Membership, Order, PeerRequest, ask_peer};
 
-const PEER_TIMEOUT: Duration = Duration::from_secs(2);
+pub const PEER_TIMEOUT: Duration = Duration::from_secs(2);
 /// A bucket that is down mustn't keep a new table from starting.
 const BUCKET_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Origins<'a> {
     pub membership: &'a Membership,
+    pub sharding: Sharding,
     pub restore_from: Option<&'a RestoreFrom>,
     /// The one in `spec.checkpoints`.
     pub store: Option<&'a Bucket>,
@@ -64,6 +65,10 @@ impl Origins<'_> {
 
     async fn create(&self, shard: u32, folder: &Folder, pins: &mut Vec<Pin>) -> Result<()> {
         let (pasts, mut known) = (self.pasts().await, Knowledge::default());
+        if let Sharding { generation: 1.., shards, first_birth: Some(birth) } = self.sharding {
+            // The move made every shard, so one that is missing was lost.
+            known.births = vec![birth; shards as usize];
+        }
         pasts.iter().for_each(|past| known.learn(&past.knowledge));
         let told = || format!("shard {shard} has lost its data: its peers know an earlier one in its place");
         if let Some(loss) = folder.loss().or_else(|| (!known.births.is_empty()).then(told)) {
@@ -157,9 +162,13 @@ impl Origins<'_> {
         };
         let manifest = bucket.find_manifest(LATEST).await.map_err(advise)?;
         let (id, had, has) = (&manifest.checkpoint.id, manifest.shards.len(), self.membership.shards);
+        let generation = self.sharding.generation;
         if is_same {
+            // A checkpoint from before a move has the shards of that time.
+            let moved = bucket.last_move().await?.map_or(0, |moved| moved.generation);
+            ensure!(moved <= generation, Unavailable, "the table has moved to another number of shards");
             ensure!(
-                had == has as usize,
+                had == has as usize || generation > 0,
                 InvalidConfig,
                 "checkpoint {id} has {had} shards, but the table has {has}"
             );
@@ -169,7 +178,7 @@ impl Origins<'_> {
         let pin = bucket.pin(&manifest).await?;
         let seed = self.download(&bucket, table, &manifest, shard, folder).await;
         Pin::release(pin).await;
-        block_in_place(|| folder.recreate(seed.map_err(advise)?, &known))?;
+        block_in_place(|| folder.recreate(seed.map_err(advise)?, &known, generation))?;
         tracing::warn!("shard {shard} lost its volume, and came back from checkpoint {table}/{id}");
         Ok(())
     }
@@ -220,17 +229,9 @@ impl Origins<'_> {
         let origin = format!("{table}/{}", manifest.checkpoint.id);
         let doing = format!("restoring shard {shard} of {} from {origin}", self.membership.table.name);
         tracing::info!("{doing}");
-        let (keys, count) = (shard_range(shard, self.membership.shards), manifest.shards.len() as u32);
-        let sources = keys.start().shard(count) as usize..=keys.end().shard(count) as usize;
-        let (progress, mut parts) = (Progress::default(), Vec::new());
-        manifest.shards[sources.clone()]
-            .iter()
-            .for_each(|files| progress.expect(StoredFile::total_bytes(files)));
-        for source in sources {
-            let part = folder.downloads().join(source.to_string());
-            progress.logged(&doing, bucket.download(&manifest.shards[source], &part, &progress)).await?;
-            parts.push(part);
-        }
+        let (progress, stamp, downloads) = (Progress::default(), folder.stamp(), folder.downloads());
+        let parts = bucket.download_parts(manifest, &stamp, &downloads, &progress);
+        let parts = progress.logged(&doing, parts).await?;
         Ok(Seed { origin, parts })
     }
 
@@ -262,5 +263,28 @@ fn parse_origin(origin: &str) -> Result<(TableIdentity, CheckpointId)> {
     match <[String; 4]>::try_from(origin.split('/').map(String::from).collect::<Vec<_>>()) {
         Ok([namespace, name, uid, id]) => Ok((TableIdentity { namespace, name, uid }, id.try_into()?)),
         Err(_) => Err(Code::Corrupt.error(format!("shard 0 names its origin as {origin:?}"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn an_origin_reads_back([namespace, name, uid] in ["[a-z0-9.-]{1,9}"; 3], time in 0..1_i64 << 40) {
+            let table = TableIdentity { namespace, name, uid };
+            let id = CheckpointId::at(jiff::Timestamp::from_millisecond(time)?);
+            for wrong in [table.to_string(), format!("{table}/{id}/"), format!("x/{table}/{id}"), format!("{table}/..")] {
+                prop_assert!(parse_origin(&wrong).is_err(), "{}", wrong);
+            }
+            let read = parse_origin(&format!("{table}/{id}"))?;
+            prop_assert!(read == (table, id));
+        }
     }
 }

@@ -1,11 +1,11 @@
 //! A shard as its table's other parts see it: in this process, or behind a peer's URL.
 
 use embank_api::checkpoint::{CheckpointId, RowsQuery};
-use embank_api::manifest::{STANDALONE_UID, TableIdentity};
+use embank_api::manifest::{STANDALONE_UID, TableDefinition, TableIdentity};
 use embank_api::request::{Import, Lookup, Write};
 use embank_api::spec::RowLayout;
 use embank_api::status::{Knowledge, ShardStatus, Transfer};
-use embank_api::{Code, Context, Result};
+use embank_api::{Code, Context, Error, Result};
 use embank_client::RemoteShard;
 use embank_client::route::{Destination, Guards};
 use embank_engine::{Past, Restoration};
@@ -25,12 +25,18 @@ pub enum Place {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Membership {
     pub table: TableIdentity,
+    /// See [`Sharding::generation`](embank_api::reshard::Sharding::generation).
+    pub generation: u64,
     pub shards: u32,
     #[serde(flatten)]
     pub layout: RowLayout,
 }
 
 impl Membership {
+    pub fn of(TableDefinition { identity, spec }: &TableDefinition, generation: u64) -> Self {
+        Self { table: identity.clone(), generation, shards: spec.shards, layout: spec.layout() }
+    }
+
     pub fn is_standalone(&self) -> bool {
         self.table.uid == STANDALONE_UID
     }
@@ -120,7 +126,10 @@ impl Place {
     pub async fn checkpoint_rows(&self, id: &CheckpointId, query: &RowsQuery) -> Result<Import<'static>> {
         match self {
             Self::Local(shard) => shard.copies.rows(id, query).await,
-            Self::Remote(peer) => peer.node.checkpoint_rows_of(&peer.table, peer.shard, id, query).await,
+            Self::Remote(peer) => {
+                let shard = peer.shard.map(|shard| (shard, peer.shards));
+                peer.node.checkpoint_rows_of(&peer.table, shard, id, query).await.map_err(passing)
+            }
         }
     }
 }
@@ -133,6 +142,11 @@ pub async fn ask_peer<T: DeserializeOwned>(peer: &RemoteShard, request: &PeerReq
     call.receive().await.map_err(|error| error.within(format_args!("shard {shard}")))
 }
 
+/// A peer that has moved to another number of shards is a moment ahead of this node, or behind it.
+fn passing(error: Error) -> Error {
+    if error.code == Code::WrongShard { Code::Unavailable.error(error.message) } else { error }
+}
+
 impl Destination for Place {
     fn is_remote(&self) -> bool {
         matches!(self, Self::Remote(_))
@@ -141,7 +155,7 @@ impl Destination for Place {
     async fn lookup(&self, lookup: &Lookup<'_>, epoch: Option<u64>, out: &mut [f32]) -> Result<()> {
         match self {
             Self::Local(local) => block_in_place(|| local.slot.admit(epoch)?.lookup(lookup, out)),
-            Self::Remote(remote) => remote.lookup(lookup, epoch, out).await,
+            Self::Remote(remote) => remote.lookup(lookup, epoch, out).await.map_err(passing),
         }
     }
 
@@ -154,17 +168,15 @@ impl Destination for Place {
 
     async fn write(&self, write: &Write<'_>, guards: Guards<'_>) -> Result<()> {
         match self {
-            Self::Local(local) => {
-                block_in_place(|| local.slot.admit(guards.epoch)?.write(write, guards.retry_key))
-            }
-            Self::Remote(remote) => remote.write(write, guards).await,
+            Self::Local(local) => block_in_place(|| local.slot.write(write, guards)),
+            Self::Remote(remote) => remote.write(write, guards).await.map_err(passing),
         }
     }
 
     async fn prefetch(&self, ids: &[i64], epoch: Option<u64>) -> Result<()> {
         match self {
             Self::Local(local) => local.slot.admit(epoch)?.prefetch(ids),
-            Self::Remote(remote) => remote.prefetch(ids, epoch).await,
+            Self::Remote(remote) => remote.prefetch(ids, epoch).await.map_err(passing),
         }
     }
 }

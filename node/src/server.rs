@@ -1,7 +1,8 @@
 //! The life of a node's process: listen, open the tables, serve, stop cleanly.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,8 +12,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 
 pub use crate::http::Tls;
-use crate::http::{Access, App, Budget, Listener};
-use crate::{Table, TableConfig, Tokens};
+use crate::http::{Access, App, Budget, Followers, Listener};
+use crate::reshard::Member;
+use crate::{TableConfig, Tokens};
 
 /// How long requests in flight get to finish after a signal.
 const DRAIN_TIME: Duration = Duration::from_secs(5);
@@ -21,6 +23,8 @@ const FAULT_CHECK_PAUSE: Duration = Duration::from_millis(250);
 pub struct ServerConfig {
     pub listen: SocketAddr,
     pub tables: Vec<TableConfig>,
+    /// Overrides `spec.follow.checkpoint`, and is read again as it changes.
+    pub pin_file: Option<PathBuf>,
     pub tokens: Tokens,
     pub tls: Option<Tls>,
     pub max_connections: usize,
@@ -32,7 +36,16 @@ pub struct ServerConfig {
 
 /// Serves until SIGTERM or SIGINT, or until a shard can go on only by recovering.
 pub async fn serve(config: ServerConfig) -> Result<()> {
-    let ServerConfig { listen, tables, tokens, tls, max_connections, client_timeout, spare_memory } = config;
+    let ServerConfig {
+        listen,
+        mut tables,
+        pin_file,
+        tokens,
+        tls,
+        max_connections,
+        client_timeout,
+        spare_memory,
+    } = config;
     let guarded = listen.ip().is_loopback() || tokens.admin.is_some();
     ensure!(guarded, InvalidConfig, "listening on {listen}, beyond loopback, needs a token in EMBANK_TOKEN");
     let mut names = BTreeSet::new();
@@ -50,7 +63,15 @@ pub async fn serve(config: ServerConfig) -> Result<()> {
     // Listening comes first, so that probes are answered during a long recovery or restore.
     let mut reloads = JoinSet::new();
     let access = Access::load(tokens, &mut reloads).await?;
-    let app = Arc::new(App::new(names.into_iter(), access, Budget::new(spare_memory, client_timeout)));
+    let followers = Followers::start(&mut tables, pin_file.as_deref())?;
+    let mut members = BTreeMap::new();
+    for config in tables {
+        let name = config.table.identity.name.clone();
+        let member =
+            Member::new(config, spare_memory).map_err(|error| error.within(format_args!("table {name}")))?;
+        members.insert(name, member);
+    }
+    let app = Arc::new(App::new(members, followers, access, Budget::new(spare_memory, client_timeout)));
     let listener = Listener { address: listen, tls, max_connections, timeout: client_timeout };
     let handle = Handle::new();
     let mut server = tokio::spawn(listener.start(app.clone(), handle.clone(), &mut reloads).await?);
@@ -59,7 +80,7 @@ pub async fn serve(config: ServerConfig) -> Result<()> {
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
         stopped = &mut server => Err(Code::Internal.error(format!("the listener stopped: {stopped:?}"))),
-        fault = open_and_watch(&app, tables) => fault,
+        fault = open_and_watch(&app) => fault,
     };
 
     tracing::info!("stopping");
@@ -67,24 +88,24 @@ pub async fn serve(config: ServerConfig) -> Result<()> {
     if !server.is_finished() {
         let _ = server.await;
     }
-    for table in app.tables.values().filter_map(|table| table.get()) {
+    for table in app.members.values() {
         outcome = outcome.and(table.close().await);
+    }
+    for follower in app.followers.iter() {
+        follower.close().await;
     }
     outcome
 }
 
 /// Ends only with an error.
-async fn open_and_watch(app: &App, configs: Vec<TableConfig>) -> Result<()> {
-    let mut tables = Vec::new();
-    for config in configs {
-        let name = config.table.identity.name.clone();
-        let table =
-            Arc::new(Table::open(config).await.map_err(|error| error.within(format_args!("table {name}")))?);
-        tables.push(app.tables[&name].get_or_init(|| table));
+async fn open_and_watch(app: &App) -> Result<()> {
+    for (name, table) in &app.members {
+        table.open().await.map_err(|error| error.within(format_args!("table {name}")))?;
         tracing::info!("table {name} is ready");
     }
     loop {
-        tables.iter().try_for_each(|table| table.check_sound())?;
+        app.members.values().try_for_each(|table| table.check_sound())?;
+        app.followers.iter().try_for_each(|follower| follower.check_sound())?;
         tokio::time::sleep(FAULT_CHECK_PAUSE).await;
     }
 }

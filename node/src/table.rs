@@ -1,84 +1,29 @@
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::{self, Read};
-use std::ops::Range;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use embank_api::checkpoint::{
     self, Checkpoint, CheckpointId, CheckpointRequest, Restored, RowsQuery, Verified,
 };
-use embank_api::manifest::{self, TableDefinition};
+use embank_api::manifest::TableDefinition;
 use embank_api::request::{Import, Lookup, Write};
+use embank_api::reshard::Sharding;
 use embank_api::spec::{TableSpec, first_difference};
 use embank_api::status::{CacheStats, ShardStatus, TableStatus};
-use embank_api::{Code, Context, Result, ensure};
+use embank_api::{Code, Result, ensure};
+use embank_client::Node;
 use embank_client::route::{self, Guards};
-use embank_client::{Node, RemoteShard};
-use embank_engine::{Folder, Shard, ShardConfig, Workers};
+use embank_engine::{Folder, Shard};
 use tokio::task::{JoinSet, block_in_place};
 
-use crate::bucket::{Bucket, Pin, Purpose};
+use crate::bucket::{Bucket, Pin};
 use crate::checkpoints::Coordinator;
-use crate::local::LocalShard;
+use crate::config::{Placement, TableConfig};
+use crate::local::{Access, LocalShard};
 use crate::origin::Origins;
 use crate::place::{Membership, PeerRequest, Place};
+use crate::reshard::Member;
 use crate::shards::Shards;
-
-/// Reads the tables of a manifest file.
-pub fn read_manifest(path: &Path) -> Result<Vec<TableDefinition>> {
-    let read = |file: File| io::read_to_string(file.take(manifest::MAX_MANIFEST_BYTES as u64 + 1));
-    let text = File::open(path).and_then(read).or_code(Code::InvalidConfig, path.display())?;
-    manifest::parse(&text).map_err(|error| error.within(path.display()))
-}
-
-#[derive(Clone)]
-pub enum Placement {
-    /// Every shard runs in this process.
-    All,
-    /// `peers` has the node of every shard in order, this one included.
-    One { shard: u32, peers: Vec<Node> },
-}
-
-#[derive(Clone)]
-pub struct TableConfig {
-    pub table: TableDefinition,
-    pub data_dir: PathBuf,
-    /// See [`ShardConfig::created_marker`].
-    pub created_marker: Option<PathBuf>,
-    pub placement: Placement,
-    pub workers: Arc<Workers>,
-}
-
-impl TableConfig {
-    /// The shards that run in this process, and the others in order.
-    fn divide(&self) -> Result<(Range<u32>, Vec<RemoteShard>)> {
-        let TableDefinition { identity, spec } = &self.table;
-        let (name, shards) = (&identity.name, spec.shards);
-        let Placement::One { shard, peers } = &self.placement else { return Ok((0..shards, Vec::new())) };
-        let count = peers.len();
-        ensure!(
-            count == shards as usize,
-            InvalidConfig,
-            "table {name} has {shards} shards, but there are {count} peers"
-        );
-        ensure!(*shard < shards, InvalidConfig, "there is no shard {shard}: table {name} has {shards}");
-        let remote = |(index, node): (u32, &Node)| RemoteShard {
-            node: node.clone(),
-            table: name.clone(),
-            shard: Some(index),
-            shards,
-            dimension: spec.dimension as usize,
-        };
-        Ok((*shard..shard + 1, (0..).zip(peers).filter(|(index, _)| index != shard).map(remote).collect()))
-    }
-
-    fn of_shard(&self, shard: u32) -> ShardConfig {
-        let config = ShardConfig::new(self.table.clone(), shard, self.data_dir.clone(), self.workers.clone());
-        ShardConfig { created_marker: self.created_marker.clone(), ..config }
-    }
-}
 
 /// Shard 0's node takes the checkpoints, and the others pass such requests on to it.
 enum Checkpoints {
@@ -86,6 +31,7 @@ enum Checkpoints {
     There(Node),
 }
 
+/// A table with one number of shards. A move replaces it.
 pub struct Table {
     config: TableConfig,
     shards: Arc<Shards>,
@@ -104,19 +50,31 @@ async fn meet(shards: &Shards) {
 }
 
 impl Table {
+    /// If its data has another number of shards than the spec, it is moved first.
     pub async fn open(config: TableConfig) -> Result<Self> {
-        let TableDefinition { identity, spec } = &config.table;
-        let membership = Membership { table: identity.clone(), shards: spec.shards, layout: spec.layout() };
-        let store = spec.checkpoints.object_store.as_ref();
-        let rate = spec.checkpoints.upload_rate;
-        let bucket = store.map(|store| Bucket::connect(store, Purpose::Checkpoints, rate)).transpose()?;
+        Member::open_moved(config).await
+    }
 
-        let (own, peers) = config.divide()?;
+    /// `bucket` is the one in the spec, and `config` has the shards of `sharding`.
+    pub(crate) async fn open_as(
+        config: TableConfig,
+        sharding: Sharding,
+        bucket: Option<Bucket>,
+    ) -> Result<Self> {
+        let TableDefinition { identity, spec } = &config.table;
+        let membership = Membership::of(&config.table, sharding.generation);
+        let (own, peers) = (config.own_shards(), config.remote_shards()?);
         let lock = |shard| Ok((shard, block_in_place(|| Folder::lock(&config.of_shard(shard)))?));
         let folders = own.clone().map(lock).collect::<Result<Vec<_>>>()?;
         let (restore_from, store) = (spec.restore_from.as_ref(), bucket.as_ref());
-        let origins =
-            Origins { membership: &membership, restore_from, store, folders: &folders, peers: &peers };
+        let origins = Origins {
+            membership: &membership,
+            sharding,
+            restore_from,
+            store,
+            folders: &folders,
+            peers: &peers,
+        };
         let pins = origins.create_missing().await?;
         let mut places: Vec<_> = peers.into_iter().map(Place::Remote).collect();
         for (shard, folder) in folders {
@@ -157,7 +115,19 @@ impl Table {
         &self.config.table.spec
     }
 
-    fn name(&self) -> &str {
+    pub(crate) fn config(&self) -> &TableConfig {
+        &self.config
+    }
+
+    pub(crate) fn shards(&self) -> &Shards {
+        &self.shards
+    }
+
+    pub(crate) fn coordinator(&self) -> Option<&Arc<Coordinator>> {
+        if let Checkpoints::Here(coordinator) = &self.checkpoints { Some(coordinator) } else { None }
+    }
+
+    pub(crate) fn name(&self) -> &str {
         &self.config.table.identity.name
     }
 
@@ -194,6 +164,8 @@ impl Table {
     }
 
     pub(crate) async fn obey(&self, shard: u32, request: &PeerRequest) -> Result<serde_json::Value> {
+        let is_in_step = self.shards.membership.generation == request.membership.generation;
+        ensure!(is_in_step, Unavailable, "the table is moving to another number of shards");
         if let Some((field, ours, theirs)) = first_difference(&self.shards.membership, &request.membership) {
             return Err(Code::InvalidConfig
                 .error(format!("its manifest has {field} {ours}, but another node's has {theirs}")));
@@ -218,7 +190,7 @@ impl Table {
 
     /// Whether this is shard 0's node.
     pub fn takes_checkpoints(&self) -> bool {
-        matches!(self.checkpoints, Checkpoints::Here(_))
+        self.coordinator().is_some()
     }
 
     /// By this node, since it started.
@@ -361,12 +333,30 @@ impl Table {
     /// Stores everything and refuses further writes. An unfinished upload goes on at the next open.
     /// The data folder is free once the table is dropped.
     pub async fn close(&self) -> Result<()> {
-        let mut background = std::mem::take(&mut *self.background.lock());
-        background.shutdown().await;
-        if let Checkpoints::Here(coordinator) = &self.checkpoints {
-            coordinator.stop().await;
-        }
+        self.stop_tasks().await;
         let outcomes: Vec<_> = block_in_place(|| self.open_shards().map(|shard| shard.close()).collect());
         outcomes.into_iter().collect()
+    }
+
+    async fn stop_tasks(&self) {
+        let mut background = std::mem::take(&mut *self.background.lock());
+        background.shutdown().await;
+        if let Some(coordinator) = self.coordinator() {
+            coordinator.stop().await;
+        }
+    }
+
+    /// Returns once the writes in flight have ended.
+    pub(crate) fn restrict(&self, access: Access) {
+        block_in_place(|| self.shards.local().for_each(|local| local.slot.restrict(access)));
+    }
+
+    /// Lets go of the shards' memory and folders, and stores nothing, since others replace them.
+    pub(crate) async fn retire(&self) {
+        self.coordinator().inspect(|coordinator| coordinator.retire());
+        self.stop_tasks().await;
+        for local in self.shards.local() {
+            local.retire().await;
+        }
     }
 }

@@ -14,7 +14,7 @@ use crate::cluster::Cluster;
 use crate::conditions::Conditions;
 use crate::crd::{CheckpointStatus, EmbeddingCheckpoint, EmbeddingTable, Phase};
 use crate::table::Table;
-use crate::tables::{Children, FirstShard};
+use crate::tables::{Children, TableNode};
 
 const POLL_PERIOD: Duration = Duration::from_secs(2);
 
@@ -63,7 +63,12 @@ async fn advance(
     ensure!(status.table_uid.is_none() || status.table_uid == uid, Conflict, "table {name} was deleted");
     let table = table.ok_or_else(|| Code::Unavailable.error(format!("there is no table {name}")))?;
     let table = &Table::outline(&table)?;
-    let shard = FirstShard::connect(&Children { cluster, table }).await?;
+    ensure!(
+        !table.follows,
+        InvalidRequest,
+        "table {name} only serves another's checkpoints; name its source instead"
+    );
+    let shard = TableNode::connect(&Children { cluster, table }, &table.first_pod_name()).await?;
     let Some(taken) = &status.checkpoint else {
         let request = CheckpointRequest { name: Some(resource.name_any()), step: resource.spec.step };
         // With this key, an operator that died before it could write the status finds the same one.

@@ -40,36 +40,46 @@ impl Errands {
         Self { all: Arc::default(), reconciles }
     }
 
-    /// Gives the last outcome at once, and starts `work` unless its like is running or has only just run.
-    /// The table is reconciled again if the outcome changes.
+    /// Of the last errand of that type to end.
+    pub fn outcome<T: Clone + 'static>(&self, table: &EmbeddingTable) -> Option<T> {
+        self.all.lock().get(&(table.uid(), TypeId::of::<T>()))?.outcome.as_ref()?.downcast_ref().cloned()
+    }
+
+    /// Does nothing if its like is running or has only just run. The table is reconciled again if the
+    /// outcome changes.
+    pub fn start<T: PartialEq + Send + 'static>(
+        &self,
+        table: &EmbeddingTable,
+        work: impl Future<Output = T> + Send + 'static,
+    ) {
+        let (key, mut all) = ((table.uid(), TypeId::of::<T>()), self.all.lock());
+        all.retain(|_, errand| errand.started.is_some_and(|started| started.elapsed() < MEMORY));
+        let errand = all.entry(key.clone()).or_default();
+        if errand.is_running || errand.started.is_some_and(|started| started.elapsed() < SHORTEST_PERIOD) {
+            return;
+        }
+        (errand.started, errand.is_running) = (Some(Instant::now()), true);
+        let (all, reconciles, table) =
+            (self.all.clone(), self.reconciles.clone(), ObjectRef::from_obj(table));
+        tokio::spawn(async move {
+            let (outcome, mut all) = (work.await, all.lock());
+            let errand = all.entry(key).or_default();
+            if errand.outcome.as_ref().and_then(|last| last.downcast_ref()) != Some(&outcome) {
+                let _ = reconciles.unbounded_send(table);
+            }
+            errand.outcome = Some(Box::new(outcome));
+            errand.is_running = false;
+        });
+    }
+
+    /// Starts an errand, and gives the outcome of the one before.
     pub fn latest<T: Clone + PartialEq + Send + 'static>(
         &self,
         table: &EmbeddingTable,
         work: impl Future<Output = T> + Send + 'static,
     ) -> Option<T> {
-        let (key, mut all) = ((table.uid(), TypeId::of::<T>()), self.all.lock());
-        all.retain(|_, errand| errand.started.is_some_and(|started| started.elapsed() < MEMORY));
-        let errand = all.entry(key.clone()).or_default();
-        let last = errand.outcome.as_ref().and_then(|outcome| outcome.downcast_ref::<T>()).cloned();
-        if errand.is_running || errand.started.is_some_and(|started| started.elapsed() < SHORTEST_PERIOD) {
-            return last;
-        }
-        (errand.started, errand.is_running) = (Some(Instant::now()), true);
-        let (all, reconciles, table) =
-            (self.all.clone(), self.reconciles.clone(), ObjectRef::from_obj(table));
-        let known = last.clone();
-        tokio::spawn(async move {
-            let outcome = work.await;
-            let is_news = known.as_ref() != Some(&outcome);
-            if let Some(errand) = all.lock().get_mut(&key) {
-                errand.outcome = Some(Box::new(outcome));
-                errand.is_running = false;
-            }
-            if is_news {
-                let _ = reconciles.unbounded_send(table);
-            }
-        });
-        last
+        self.start(table, work);
+        self.outcome(table)
     }
 }
 

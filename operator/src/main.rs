@@ -1,4 +1,4 @@
-//! The controller that runs each `EmbeddingTable` as a StatefulSet with one pod per shard.
+//! The controller that runs each `EmbeddingTable` as a StatefulSet, with a pod for each replica of each shard.
 //!
 //! It is not on the data path: tables keep serving and checkpointing while it is down.
 

@@ -14,10 +14,14 @@ pub enum Reason {
     CannotStart,
     RestoreFailed,
     ShardFailed,
+    ReshardFailed,
+    CannotFollow,
     VolumeCannotGrow,
     CertificateExpiring,
     Starting,
     Updating,
+    Resharding,
+    Switching,
     VolumeGrowing,
     Deleting,
 }
@@ -29,7 +33,15 @@ impl Reason {
 
     /// Whether someone has to act. The others pass by themselves.
     pub fn is_fault(self) -> bool {
-        !matches!(self, Self::Starting | Self::Updating | Self::VolumeGrowing | Self::Deleting)
+        !matches!(
+            self,
+            Self::Starting
+                | Self::Updating
+                | Self::Resharding
+                | Self::Switching
+                | Self::VolumeGrowing
+                | Self::Deleting
+        )
     }
 }
 

@@ -1,10 +1,12 @@
 //! A table whose spec is valid, and the names of everything that belongs to it.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 
 use embank_api::manifest::TableIdentity;
 use embank_api::spec::TableSpec;
 use embank_api::{Code, Context, DEFAULT_PORT, Result};
+use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta, OwnerReference};
 use kube::{Resource, ResourceExt};
 use serde::Deserialize;
@@ -13,12 +15,43 @@ use crate::crd::EmbeddingTable;
 
 pub const TABLE_LABEL: &str = "embank.dev/table";
 pub const UID_LABEL: &str = "embank.dev/uid";
+/// On a serving table's pods, the name of their StatefulSet.
+pub const SET_LABEL: &str = "embank.dev/set";
+/// On a StatefulSet, how many shards its pods make up.
+pub const SHARDS_ANNOTATION: &str = "embank.dev/shards";
+
+/// The pods of one StatefulSet. Pod `i` runs shard `i`. Those past the last shard are further replicas in a
+/// serving table, and otherwise spares for a move.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PodSet {
+    pub name: String,
+    pub shards: u32,
+    pub pods: u32,
+}
+
+impl PodSet {
+    pub fn of(set: &StatefulSet) -> Self {
+        let pods = set.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(0).cast_unsigned();
+        let shards = set.annotations().get(SHARDS_ANNOTATION).and_then(|count| count.parse().ok());
+        Self { name: set.name_any(), shards: shards.unwrap_or(pods).max(1), pods }
+    }
+
+    pub fn pod_name(&self, index: impl Display) -> String {
+        format!("{}-{index}", self.name)
+    }
+
+    pub fn pod_names(&self) -> impl Iterator<Item = String> {
+        (0..self.pods).map(|index| self.pod_name(index))
+    }
+}
 
 pub struct Table {
     pub identity: TableIdentity,
     pub spec: TableSpec,
     /// Whether every shard has had data.
     pub created: bool,
+    /// Whether it is a serving table. An outline knows that too.
+    pub follows: bool,
     owner: OwnerReference,
 }
 
@@ -46,7 +79,7 @@ impl Table {
         let identity = TableIdentity { namespace, name: owner.name.clone(), uid: owner.uid.clone() };
         identity.validate()?;
         let created = resource.status.as_ref().is_some_and(|status| status.created);
-        Ok(Self { identity, spec, created, owner })
+        Ok(Self { identity, spec, created, follows: resource.follows(), owner })
     }
 
     pub fn name(&self) -> String {
@@ -83,24 +116,35 @@ impl Table {
         format!("data-{}", self.identity.uid.split('-').next().unwrap_or_default())
     }
 
-    pub fn pod_name(&self, shard: u32) -> String {
-        format!("{}-{shard}", self.identity.name)
+    /// Only a serving table uses the second.
+    pub fn set_names(&self) -> Vec<String> {
+        [self.name()].into_iter().chain(self.follows.then(|| format!("{}-b", self.identity.name))).collect()
     }
 
-    pub fn data_claim_name(&self, shard: u32) -> String {
-        format!("{}-{}", self.data_volume_name(), self.pod_name(shard))
+    /// The pods that the spec asks for.
+    pub fn pod_set(&self, name: String) -> PodSet {
+        PodSet { name, shards: self.spec.shards, pods: self.spec.shards * self.spec.replicas }
+    }
+
+    /// Of a table that takes writes, the pod that runs its checkpoints and moves.
+    pub fn first_pod_name(&self) -> String {
+        self.pod_set(self.name()).pod_name(0)
+    }
+
+    pub fn data_claim_name(&self, pod: &str) -> String {
+        format!("{}-{pod}", self.data_volume_name())
     }
 
     pub fn service_host(&self) -> String {
         format!("{}.{}.svc", self.identity.name, self.identity.namespace)
     }
 
-    pub fn shard_host(&self, shard: u32) -> String {
-        format!("{}.{}.{}.svc", self.pod_name(shard), self.headless_service_name(), self.identity.namespace)
+    pub fn pod_host(&self, pod: &str) -> String {
+        format!("{pod}.{}.{}.svc", self.headless_service_name(), self.identity.namespace)
     }
 
-    pub fn shard_url(&self, shard: u32) -> String {
-        format!("https://{}:{DEFAULT_PORT}", self.shard_host(shard))
+    pub fn pod_url(&self, pod: &str) -> String {
+        format!("https://{}:{DEFAULT_PORT}", self.pod_host(pod))
     }
 
     /// Every name by which a client may reach a shard. The last two serve a port-forward.
@@ -116,6 +160,17 @@ impl Table {
 
     pub fn selector(&self) -> BTreeMap<String, String> {
         [(TABLE_LABEL.into(), self.name()), (UID_LABEL.into(), self.identity.uid.clone())].into()
+    }
+
+    pub fn set_selector(&self, set: &PodSet) -> BTreeMap<String, String> {
+        self.selector()
+            .into_iter()
+            .chain(self.follows.then(|| (SET_LABEL.into(), set.name.clone())))
+            .collect()
+    }
+
+    pub fn set_label_selector(&self, set: &PodSet) -> LabelSelector {
+        LabelSelector { match_labels: Some(self.set_selector(set)), ..Default::default() }
     }
 
     pub fn label_selector(&self) -> LabelSelector {
@@ -163,6 +218,13 @@ pub mod tests {
 
     pub fn table(spec: Value) -> Table {
         Table::check(&resource(spec)).unwrap()
+    }
+
+    pub fn serving(mut spec: Value) -> Table {
+        spec["dimension"] = json!(8);
+        let store = json!({"url": "s3://bucket", "credentialsSecret": "source-keys"});
+        spec["follow"] = json!({"table": "source", "objectStore": store});
+        table(spec)
     }
 
     #[test]

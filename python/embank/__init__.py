@@ -8,6 +8,7 @@ from embank.errors import (
     InvalidArgument,
     NotFound,
     PermissionDenied,
+    ReadOnly,
     RolledBack,
     Unavailable,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "InvalidArgument",
     "NotFound",
     "PermissionDenied",
+    "ReadOnly",
     "RolledBack",
     "Rows",
     "Table",

@@ -135,6 +135,21 @@ class Table:
         """
         return lookup_all([(self, Batch(ids, offsets, pooling, weights))], missing)[0]
 
+    def lookup_with_version(
+        self,
+        ids: Array,
+        offsets: Array | None = None,
+        pooling: Pooling | None = None,
+        weights: Array | None = None,
+        missing: Missing = "init",
+    ) -> tuple[Array, str | None]:
+        """As `lookup`, with the id of the checkpoint that the rows are from if the table has `follow`."""
+        native, shape = Batch(ids, offsets, pooling, weights).on_host()
+        values = np.empty((*shape, self.dimension), dtype=np.float32)
+        call = (self._handle, native, str(missing), values.reshape(-1, self.dimension))
+        version = _native.lookup_with_version(call)
+        return _arrays.like(ids, values), version
+
     def update(
         self,
         ids: Array,

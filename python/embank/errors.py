@@ -21,6 +21,12 @@ class PermissionDenied(EmbankError):
     """The token is missing, wrong or too weak."""
 
 
+class ReadOnly(EmbankError):
+    """The table follows another's checkpoints. Write to that one."""
+
+    code = "ReadOnly"
+
+
 class RolledBack(EmbankError):
     """The table went back to a checkpoint. Call `reconnect()`, and resume from there."""
 
@@ -41,6 +47,7 @@ _CLASSES: dict[str, type[EmbankError]] = {
     "RowNotFound": NotFound,
     "Unauthorized": PermissionDenied,
     "Forbidden": PermissionDenied,
+    "ReadOnly": ReadOnly,
     "RolledBack": RolledBack,
     "Busy": Unavailable,
     "Unavailable": Unavailable,

@@ -5,14 +5,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use embank_api::checkpoint::{Checkpoint, CheckpointRequest};
+use embank_api::checkpoint::{Checkpoint, CheckpointId, CheckpointRequest};
 use embank_api::request::{Lookup, Write};
 use embank_api::spec::{Durability, TableSpec};
 use embank_api::status::TableStatus;
 use embank_api::{Code, Context, Result, ensure};
+use embank_client::replicas::read_only;
 use embank_client::{Options, Session};
 use embank_engine::Shard;
-use embank_node::{Placement, TableConfig, Workers, read_manifest};
+use embank_node::{Follower, Placement, TableConfig, Workers, read_manifest};
 use parking_lot::Mutex;
 use pyo3::Python;
 use tokio::runtime::{Builder, Runtime};
@@ -22,6 +23,7 @@ use crate::waiting::{Job, wait};
 
 enum Table {
     Local(Box<embank_node::Table>),
+    Following(Box<Follower>),
     Remote(Box<embank_client::Table>, Options),
 }
 
@@ -41,11 +43,15 @@ pub struct Backend {
     timeout: Option<Duration>,
 }
 
-/// Both kinds of table have these methods, but no trait.
+/// Every kind of table has these methods, but no trait. One that follows refuses them unless told otherwise.
 macro_rules! either {
     (|$table:ident| $call:expr) => {
+        either!(|$table| $call, Err(read_only($table.name())))
+    };
+    (|$table:ident| $call:expr, $following:expr) => {
         async move |table: &Table| match table {
             Table::Local($table) => $call.await,
+            Table::Following($table) => $following,
             Table::Remote($table, _) => $call.await,
         }
     };
@@ -123,11 +129,15 @@ impl Backend {
                 placement: Placement::All,
                 workers: Arc::new(Workers::new(threads)?),
             };
-            // Its one thread takes checkpoints. Lookups and writes run on the caller's.
+            // Its one thread takes or follows checkpoints. Lookups and writes run on the caller's.
             let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build();
             let runtime = runtime.or_code(Code::Unavailable, "starting threads")?;
-            let table = wait(&runtime, None, embank_node::Table::open(config), |_| Ok(()))?;
-            Ok(Self::new(Open::new(Table::Local(table.into()), runtime), &name, None))
+            let table = if config.table.spec.follow.is_some() {
+                Table::Following(wait(&runtime, None, Follower::open(config), |_| Ok(()))?.into())
+            } else {
+                Table::Local(wait(&runtime, None, embank_node::Table::open(config), |_| Ok(()))?.into())
+            };
+            Ok(Self::new(Open::new(table, runtime), &name, None))
         })
     }
 
@@ -194,6 +204,7 @@ impl Backend {
     pub fn spec(&self, py: Python) -> Outcome<TableSpec> {
         Ok(match &self.current(py)?.table {
             Table::Local(table) => table.spec().clone(),
+            Table::Following(table) => table.spec().clone(),
             Table::Remote(table, _) => table.spec(),
         })
     }
@@ -216,8 +227,18 @@ impl Backend {
         })
     }
 
-    pub fn lookup<'a>(&'a self, py: Python, lookup: Lookup<'a>, out: &'a mut [f32]) -> Outcome<Job<'a, ()>> {
-        self.job(py, self.timeout, either!(|table| async { table.lookup_into(&lookup, out).await.map(drop) }))
+    /// The job gives the version of a serving table.
+    pub fn lookup<'a>(
+        &'a self,
+        py: Python,
+        lookup: Lookup<'a>,
+        out: &'a mut [f32],
+    ) -> Outcome<Job<'a, Option<CheckpointId>>> {
+        self.job(py, self.timeout, async move |table| match table {
+            Table::Local(table) => table.lookup_into(&lookup, out).await.map(|()| None),
+            Table::Following(table) => table.lookup_into(&lookup, None, out).await.map(Some),
+            Table::Remote(table, _) => table.lookup_into(&lookup, out).await,
+        })
     }
 
     pub fn write<'a>(&'a self, py: Python, write: Write<'a>) -> Outcome<Job<'a, ()>> {
@@ -227,16 +248,22 @@ impl Backend {
                 table.write(&write.to_static()).await
             }
             Table::Local(table) => table.write(&write).await,
+            Table::Following(table) => Err(read_only(table.name())),
             Table::Remote(table, _) => table.write(&write).await,
         })
     }
 
     pub fn prefetch(&self, py: Python, ids: &[i64]) -> Outcome<()> {
-        self.job(py, self.timeout, either!(|table| table.prefetch(ids)))?.run(py)
+        self.job(py, self.timeout, either!(|table| table.prefetch(ids), table.prefetch(ids).await))?.run(py)
     }
 
     pub fn status(&self, py: Python) -> Outcome<TableStatus> {
-        self.job(py, self.timeout, either!(|table| table.status()))?.run(py)
+        self.job(
+            py,
+            self.timeout,
+            either!(|table| table.status(), table.check_sound().and(Ok(table.status().await))),
+        )?
+        .run(py)
     }
 
     pub fn checkpoint(&self, py: Python, request: &CheckpointRequest, wait: bool) -> Outcome<Checkpoint> {
@@ -260,6 +287,10 @@ impl Backend {
         py.detach(move || match open.as_deref() {
             // Ctrl-C doesn't stop this: without a journal, that would lose writes.
             Some(Open { table: Table::Local(table), runtime, .. }) => Ok(runtime.block_on(table.close())?),
+            Some(Open { table: Table::Following(table), runtime, .. }) => {
+                runtime.block_on(table.close());
+                Ok(())
+            }
             _ => Ok(()),
         })
     }

@@ -10,7 +10,7 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use embank_api::checkpoint::CheckpointRequest;
+use embank_api::checkpoint::{CheckpointId, CheckpointRequest};
 use embank_api::request::{WriteKind, parse_choice};
 use embank_api::wire::{Matrix, Message};
 use embank_api::{Code, Context, Error};
@@ -111,7 +111,7 @@ struct Connection {
 struct LookupCall<'py>(Bound<'py, Handle>, Batch<'py>, String, PyReadwriteArray2<'py, f32>);
 
 impl LookupCall<'_> {
-    fn job(&mut self) -> Outcome<Job<'_, ()>> {
+    fn job(&mut self) -> Outcome<Job<'_, Option<CheckpointId>>> {
         let Self(handle, batch, missing, out) = self;
         let missing = Some(parse_choice("missing", missing)?);
         let lookup = Message { missing, ..batch.message()? }.into_lookup()?;
@@ -135,6 +135,11 @@ impl UpdateCall<'_> {
 #[pyfunction]
 fn lookup(py: Python, mut calls: Vec<LookupCall>) -> Outcome<()> {
     run_together(py, calls.iter_mut().map(LookupCall::job).collect::<Outcome<_>>()?)
+}
+
+#[pyfunction]
+fn lookup_with_version(py: Python, mut call: LookupCall) -> Outcome<Option<String>> {
+    Ok(call.job()?.run(py)?.map(|version| version.to_string()))
 }
 
 #[pyfunction]
@@ -265,6 +270,7 @@ impl Handle {
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(lookup, module)?)?;
+    module.add_function(wrap_pyfunction!(lookup_with_version, module)?)?;
     module.add_function(wrap_pyfunction!(update, module)?)?;
     module.add_class::<reader::Reader>()?;
     module.add_class::<Handle>()

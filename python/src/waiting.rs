@@ -61,9 +61,9 @@ impl<'a, T: Send> Job<'a, T> {
 }
 
 /// Each job gets a thread, and may finish even if another fails.
-pub fn run_together(py: Python, mut jobs: Vec<Job<()>>) -> Outcome<()> {
+pub fn run_together<T: Send>(py: Python, mut jobs: Vec<Job<T>>) -> Outcome<()> {
     if jobs.len() < 2 {
-        return jobs.pop().map_or(Ok(()), |job| job.run(py));
+        return jobs.pop().map_or(Ok(()), |job| job.run(py).map(drop));
     }
     let abandoned = &Abandoned::default();
     py.detach(|| {
@@ -71,8 +71,8 @@ pub fn run_together(py: Python, mut jobs: Vec<Job<()>>) -> Outcome<()> {
             let (sender, outcomes) = mpsc::channel();
             for job in jobs {
                 let sender = sender.clone();
-                let thread =
-                    std::thread::Builder::new().spawn_scoped(scope, move || sender.send(job.0(abandoned)));
+                let thread = std::thread::Builder::new()
+                    .spawn_scoped(scope, move || sender.send(job.0(abandoned).map(drop)));
                 thread.or_code(Code::Unavailable, "starting a thread")?;
             }
             drop(sender);

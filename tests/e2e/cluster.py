@@ -121,6 +121,13 @@ def kill(pod):
     os.kill(int(process_of(pod).name), signal.SIGKILL)
 
 
+def evict(pod):
+    eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}})
+    kubectl(
+        "create", "--raw", f"/api/v1/namespaces/{NAMESPACE}/pods/{pod}/eviction", "-f", "-", stdin=eviction
+    )
+
+
 @contextmanager
 def held(pod):
     """Once it is deleted, the pod stays stopped and gets no successor until the block ends."""
@@ -145,6 +152,13 @@ class Table:
             *options,
             spec={"dimension": 4, "caches": {"memory": {"rows": 100}}, **spec},
         )
+        return self
+
+    def apply_example(self, **changes):
+        """Applies the manifest of this name in examples/kubernetes."""
+        file = ROOT / f"examples/kubernetes/{self.name}.yaml"
+        edit = ("--local", "--type=merge", "--patch", json.dumps({"spec": changes}), "--output=json")
+        kubectl("apply", "--filename=-", stdin=kubectl("patch", "--filename", file, *edit))
         return self
 
     def patch(self, *options, **spec):

@@ -17,6 +17,9 @@ def store(**fields):
     return {"checkpoints": {"objectStore": {"url": "s3://b", "credentialsSecret": "keys", **fields}}}
 
 
+FOLLOW = {"follow": {"table": "t", **store()["checkpoints"]}}
+
+
 @pytest.mark.parametrize(
     ("name", "spec", "message"),
     [
@@ -36,6 +39,18 @@ def store(**fields):
         ("both", {"caches": {"ssd": {"size": "1Gi", "rows": 5}}}, "not both"),
         ("empty", {"caches": {"gpu": {"size": 0}}}, "above 0"),
         ("huge", {"storage": {"size": "9000Pi"}}, "at most 8Pi"),
+        ("copies", {"replicas": 2}, "with follow can have replicas"),
+        ("coarse", {"dtype": "int8"}, "with follow can have dtype int8"),
+        pytest.param("a" * 51, FOLLOW, "at most 50 characters", id="long-follower"),
+        ("crowd", FOLLOW | {"shards": 600, "replicas": 2}, "1024 at most"),
+        ("restored", FOLLOW | {"restoreFrom": FOLLOW["follow"]}, "can't have restoreFrom"),
+        ("scheduled", FOLLOW | {"checkpoints": {"schedule": "@daily"}}, "can't have checkpoints.schedule"),
+        ("expiring", FOLLOW | {"expireAfter": "1d"}, "can't have expireAfter"),
+        ("choosy", FOLLOW | {"admission": {"minUpdates": 2}}, "can't have admission"),
+        ("no-keys", {"follow": {"objectStore": {"url": "gs://b"}, "table": "t"}}, "credentialsSecret"),
+        ("two-units", {"expireAfter": "1h30m"}, "one unit"),
+        ("never", {"admission": {"minUpdates": 0}}, "minUpdates"),
+        ("few-counts", {"admission": {"minUpdates": 2, "size": "1Ki"}}, "at least 16Ki"),
     ],
 )
 def test_a_table_that_cannot_work_is_refused(name, spec, message):
@@ -75,13 +90,25 @@ def stuck():
         ("dtype", {"dtype": "float16"}),
         ("initializer", {"initializer": {"low": -1}}),
         ("optimizer.type", {"optimizer": {"type": "adagrad"}}),
-        ("shards", {"shards": 2}),
         ("storageClassName", {"storage": {"storageClassName": "fast"}}),
     ],
 )
 def test_a_fixed_field_cannot_change(stuck, field, edit):
     with pytest.raises(CommandFailed, match=re.escape(f"{field} can't change")):
         stuck["invalid"].patch(**edit)
+
+
+def test_shards_change_only_with_a_bucket(stuck):
+    with pytest.raises(CommandFailed, match=r"without checkpoints\.objectStore"):
+        stuck["invalid"].patch(shards=2)
+    with pytest.raises(CommandFailed, match=r"without checkpoints\.objectStore"):
+        kubectl("scale", "etable/invalid", "--replicas=2")
+    stuck["invalid"].patch("--dry-run=server", shards=2, **store())
+
+
+def test_a_table_cannot_begin_to_follow(stuck):
+    with pytest.raises(CommandFailed, match="follow can't be added"):
+        stuck["taken"].patch(**FOLLOW)
 
 
 @pytest.mark.parametrize(

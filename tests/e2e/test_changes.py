@@ -4,7 +4,20 @@ import time
 
 import bucket
 import pytest
-from cluster import CommandFailed, Table, apply, eventually, exists, get, held, kill, kubectl, patch, uids
+from cluster import (
+    CommandFailed,
+    Table,
+    apply,
+    eventually,
+    evict,
+    exists,
+    get,
+    held,
+    kill,
+    kubectl,
+    patch,
+    uids,
+)
 
 IDS, ROWS = list(range(20)), [[id, 0, 0, 1] for id in range(20)]
 
@@ -59,16 +72,6 @@ def test_the_network_policy_selects_the_pods_and_follows_the_spec(table):
 
 
 def test_only_one_shard_can_be_evicted_at_a_time(table):
-    def evict(pod):
-        eviction = f'{{"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {{"name": "{pod}"}}}}'
-        kubectl(
-            "create",
-            "--raw",
-            f"/api/v1/namespaces/tables/pods/{pod}/eviction",
-            "--filename=-",
-            stdin=eviction,
-        )
-
     eventually("the budget", lambda: get("pdb", "changing")["status"]["disruptionsAllowed"] == 1)
     with held("changing-0"):
         evict("changing-0")

@@ -1,17 +1,14 @@
 """The main job: apply a table, train on it, find its checkpoints in the bucket, and restore one."""
 
-import os
 import signal
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import bucket
 import numpy as np
 import pytest
 from cluster import Table, eventually, get, held, install, kill, kubectl, leader
+from load import Load, ratings
 
-from recommender import DIMENSION, LEARNING_RATE, ReferenceTable, load_ratings, train
+from recommender import DIMENSION, LEARNING_RATE, ReferenceTable, train
 
 SPEC = {
     "dimension": DIMENSION,
@@ -25,8 +22,7 @@ class Training:
     """Trains a table on the cluster and a NumPy reference in step."""
 
     def __init__(self, resource, folder):
-        path = os.environ.get("RATINGS")
-        self.ratings = load_ratings(Path(path) if path else None)
+        self.ratings = ratings()
         self.resource = resource
         self.client = resource.connect(folder)
         self.reference = ReferenceTable(self.ratings.ids, self.rows(), LEARNING_RATE)
@@ -93,29 +89,23 @@ class Trainer:
     """Trains without a pause, on whole numbers, so that every row has exactly one right value."""
 
     def __init__(self, client):
-        self.client, self.steps, self.stop = client, 0, threading.Event()
+        self.client, self.steps, self.random = client, 0, np.random.default_rng(0)
         self.reference = np.zeros((5000, 4), np.float32)
 
-    def run(self):
-        random = np.random.default_rng(0)
-        while not self.stop.wait(0.02):
-            ids = random.integers(len(self.reference), size=200)
-            rows = self.client.lookup(ids)
-            np.testing.assert_array_equal(rows, self.reference[ids])
-            gradients = (3 * rows + self.steps) % 7 - 3
-            self.client.update(ids, gradients)
-            np.subtract.at(self.reference, ids, gradients)
-            self.steps += 1
+    def step(self):
+        ids = self.random.integers(len(self.reference), size=200)
+        rows = self.client.lookup(ids)
+        np.testing.assert_array_equal(rows, self.reference[ids])
+        gradients = (3 * rows + self.steps) % 7 - 3
+        self.client.update(ids, gradients)
+        np.subtract.at(self.reference, ids, gradients)
+        self.steps += 1
 
 
 def test_a_trainer_runs_through_rolls_and_kills_and_ends_with_exactly_the_reference(training, tmp_path):
     exact = {"initializer": {"type": "constant"}, "optimizer": {"learningRate": 1}}
     table = Table("steady").apply(**exact, shards=2, checkpoints={"objectStore": bucket.object_store()})
     trainer, auth = Trainer(table.wait_until_ready().connect(tmp_path)), table.auth()
-
-    def goes_on():
-        goal = trainer.steps + 10
-        eventually("more steps", lambda: running.result() if running.done() else trainer.steps >= goal)
 
     def last_exit():
         return get("pod", "steady-0")["status"]["containerStatuses"][0]["lastState"].get("terminated")
@@ -125,10 +115,9 @@ def test_a_trainer_runs_through_rolls_and_kills_and_ends_with_exactly_the_refere
             name
         ] * 2
 
-    with ThreadPoolExecutor() as threads:
-        running = threads.submit(trainer.run)
+    with Load(trainer.step) as load:
         try:
-            goes_on()
+            load.goes_on()
             runs = table.runs()
             with held("steady-1"):
                 table.patch(caches={"memory": {"rows": 500}}, checkpoints={"schedule": "* * * * *"})
@@ -137,17 +126,17 @@ def test_a_trainer_runs_through_rolls_and_kills_and_ends_with_exactly_the_refere
             table.wait_until_ready()
             assert not set(runs) & set(table.runs())
             assert all(s["caches"]["memory"]["capacityRows"] >= 500 for s in table.request("")[1]["shards"])
-            goes_on()
+            load.goes_on()
 
             kill(get("pod", "steady-0"))
             assert eventually("the restart", last_exit)["exitCode"] == 128 + signal.SIGKILL
-            goes_on()
+            load.goes_on()
 
             # Another name for the same image.
             install("image.repository=docker.io/library/embank")
             eventually("the new image", lambda: has_image("docker.io/library/embank"))
             table.wait_until_ready()
-            goes_on()
+            load.goes_on()
 
             prefix = bucket.prefix(table)
             install("replicas=0")
@@ -156,12 +145,10 @@ def test_a_trainer_runs_through_rolls_and_kills_and_ends_with_exactly_the_refere
                 default="",
             )
             kubectl("delete", "pod", "steady-1")
-            goes_on()
+            load.goes_on()
             eventually("a scheduled checkpoint", lambda: max(bucket.manifests(prefix), default="") > earlier)
         finally:
-            trainer.stop.set()
             install()
-        running.result()
     print(f"\n{trainer.steps} steps")
     np.testing.assert_array_equal(trainer.client.lookup(np.arange(5000)), trainer.reference)
     assert table.auth() == auth

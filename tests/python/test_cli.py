@@ -88,3 +88,27 @@ def test_exit_codes_tell_wrong_usage_from_failure():
     ]
     done = run("status", "--url", "ftp://127.0.0.1", "--json")
     assert (done.returncode, done.stdout) == (1, "")
+
+
+def test_bench_puts_the_load_that_was_asked_for_on_a_table(serve, tmp_path):
+    node = serve(shards=2)
+    table = node.connect()
+
+    def bench(*options):
+        return run("bench", "t", "--url", node.url, "--seconds", 0.2, "--batch", 64, *options)
+
+    assert "give --rows" in bench().stderr
+    figures = json.loads(bench("--rows", 5, "--train", "--bag", 10, "--clients", 3, "--json").stdout)
+    assert (len(table), table.lookup(range(5), missing="zeros").all()) == (5, True)
+    assert figures["idsPerSecond"] == pytest.approx(64 * figures["stepsPerSecond"])
+    assert (
+        0 < figures["milliseconds"]["p50"] <= figures["milliseconds"]["p99"] <= figures["milliseconds"]["max"]
+    )
+
+    table.delete(range(5))
+    table.put([-7, 2**60], [[1, 2], [3, 4]])
+    assert "--ids-from" in bench().stderr
+    run("export", "t", tmp_path / "t.parquet", "--url", node.url)
+    assert "memory cache: 100.0% hits" in bench("--ids-from", tmp_path / "t.parquet", "--skew", 1.05).stdout
+    assert len(table) == 2
+    assert "--skew" in bench("--skew=-1").stderr

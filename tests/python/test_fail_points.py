@@ -1,4 +1,4 @@
-"""A kill or an error at every step of a cut, an upload, retention, a trim and a restore.
+"""A kill or an error at every step of a cut, an upload, retention, a trim, a restore and a move.
 
 A step is any call that changes a disk or a bucket. Each scenario runs once for each, from scratch.
 """
@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from servers import Server, eventually, free_ports
-from training import ADAGRAD, IDS, FailPoint, assert_rows, step, stored
+from training import ADAGRAD, IDS, FailPoint, assert_rows, shard_count, step, stored
 
 import embank
 
@@ -246,3 +246,31 @@ def test_every_step_of_creating_a_shard_from_the_bucket(at_every_step, cause):
         assert_rows(run.connect(name), expected)
 
     assert "get " in at_every_step("kill", scenario)
+
+
+@pytest.mark.parametrize(("action", "victim", "shards"), [("kill", 0, 2), ("kill", 1, 1), ("error", None, 1)])
+def test_every_step_of_a_move(at_every_step, action, victim, shards):
+    def scenario(run):
+        def has_moved():
+            with suppress(OSError):
+                return shard_count(run.nodes[0]) == {"shards": 3 - shards, "resharding": None}
+
+        def ask():
+            with suppress(OSError):
+                return run.nodes[0].request("PUT", "/v1/tables/t/shards", {"shards": 3 - shards}).status
+
+        run.start(victim=victim, shards=shards, checkpoints={"objectStore": run.store}, **ADAGRAD)
+        table = run.nodes[-1].wait_until_ready().connect()
+        rows = step(table, 0)
+        run.arm()
+        ask()
+        run.wait_for(has_moved)
+        assert_rows(table, rows)
+        rows = step(table, 1)
+        eventually(lambda: ask() and has_moved())
+        assert_rows(table, rows)
+        assert len(table) == len(IDS)
+
+    steps = at_every_step(action, scenario)
+    assert "move copy" in steps
+    assert "move switch" in steps

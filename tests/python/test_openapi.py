@@ -30,7 +30,8 @@ def operations(node):
 def test_every_public_route_is_described(node):
     sources = "".join(file.read_text() for file in ROUTERS.glob("*.rs"))
     routed = set(re.findall(r'\.route\(\s*"([^"]+)"', sources))
-    assert {path for path, _, _ in operations(node)} == {path for path in routed if "/shards/" not in path}
+    between_nodes = {path for path in routed if "/shards/" in path or path.endswith("/moves")}
+    assert {path for path, _, _ in operations(node)} == routed - between_nodes
 
 
 def test_every_route_takes_the_token_that_is_described(node):

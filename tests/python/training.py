@@ -23,6 +23,15 @@ def assert_rows(table, expected):
     np.testing.assert_array_equal(table.lookup(IDS), expected)
 
 
+def shard_count(node):
+    return node.request("GET", "/v1/tables/t/shards").json
+
+
+def move(node, shards):
+    assert node.request("PUT", "/v1/tables/t/shards", {"shards": shards}).status == 200
+    eventually(lambda: shard_count(node) == {"shards": shards, "resharding": None})
+
+
 def contents(place, *which, **options):
     """Each id's weights and optimiser state in a checkpoint."""
     with embank.open_checkpoint(place, *which, **options) as saved:

@@ -12,6 +12,8 @@ use crate::{Result, ensure};
 pub const REQUEST_BYTES: u64 = 768 << 20;
 /// The program, its threads and a few requests of usual size.
 pub const PROCESS_BYTES: u64 = 48 << 20;
+/// The name of a serving shard's second set of caches.
+pub const SWITCH_PART: &str = "the same again during a switch";
 /// An allowance for the CUDA driver, and our pinned buffer.
 const GPU_HOST_BYTES: u64 = 384 << 20;
 /// At this mean, about one id in thirty lies outside its home bucket of the memory tier's index.
@@ -110,10 +112,7 @@ impl Plan {
         let others = [
             ("write-back queue", self.queue_bytes()),
             ("admission counts", self.admission_bytes),
-            (
-                "the same again during a switch",
-                (self.versions - 1) * caches.iter().map(|part| part.1).sum::<u64>(),
-            ),
+            (SWITCH_PART, (self.versions - 1) * caches.iter().map(|part| part.1).sum::<u64>()),
         ];
         caches.into_iter().chain(others).filter(|part| part.1 > 0).collect()
     }

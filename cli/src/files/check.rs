@@ -25,13 +25,15 @@ impl Files {
         self.paths.iter().map(|path| Input::open(path, &self.selection, &self.layout))
     }
 
-    /// Finds nulls, wrong widths and numbers that the table can't hold. `progress` is told of rows read.
-    pub fn check_numbers(&self, progress: impl Fn(u64)) -> Result<()> {
+    /// Finds nulls, wrong widths and numbers that the table can't hold, in one share of each file.
+    /// `progress` is told of rows read.
+    pub fn check_numbers(&self, share: usize, shares: usize, progress: impl Fn(u64)) -> Result<()> {
         let RowLayout { dimension, dtype, optimizer, .. } = self.layout;
         let (dimension, state_width) = (dimension as usize, state_width(&self.layout));
         let (step, mut numbers) = (block_rows(dimension).max(1024), Vec::new());
         for input in self.inputs() {
             let Input { mut values, mut state, .. } = input?;
+            state.iter_mut().chain([&mut values]).for_each(|part| part.narrow(share, shares));
             loop {
                 numbers.clear();
                 let rows = values.read(step, &mut numbers)?;

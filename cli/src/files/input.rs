@@ -72,16 +72,24 @@ pub struct Part<T> {
     column: Box<dyn Column<T>>,
     place: String,
     done: u64,
+    end: u64,
 }
 
 impl<T> Part<T> {
     fn new(place: String, column: Result<Box<dyn Column<T>>>) -> Result<Self> {
-        Ok(Self { column: column.map_err(|error| error.within(&place))?, place, done: 0 })
+        let column = column.map_err(|error| error.within(&place))?;
+        Ok(Self { end: column.rows(), column, place, done: 0 })
+    }
+
+    /// Leaves only one of some even shares of the rows to be read.
+    pub fn narrow(&mut self, share: usize, shares: usize) {
+        let start = |share| (u128::from(self.column.rows()) * share as u128 / shares as u128) as u64;
+        (self.done, self.end) = (start(share), start(share + 1));
     }
 
     /// Appends up to `limit` rows, and gives their numbers.
     pub fn read(&mut self, limit: usize, out: &mut Vec<T>) -> Result<std::ops::Range<u64>> {
-        let (first, rows) = (self.done, (self.column.rows() - self.done).min(limit as u64));
+        let (first, rows) = (self.done, (self.end - self.done).min(limit as u64));
         self.column.read(first, rows as usize, out).map_err(|error| self.locate(error))?;
         self.done += rows;
         Ok(first..self.done)

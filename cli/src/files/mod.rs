@@ -38,7 +38,7 @@ trait Container {
 
 trait Column<T>: Send {
     fn rows(&self) -> u64;
-    /// Appends `rows` rows. `first` is the number of rows read so far.
+    /// Appends `rows` rows. `first` is past all that were read before.
     fn read(&mut self, first: u64, rows: usize, out: &mut Vec<T>) -> Result<()>;
 }
 

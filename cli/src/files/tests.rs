@@ -74,7 +74,7 @@ impl Sample {
 
 fn read(files: &Files, chunk_rows: usize) -> Result<Import<'static>> {
     files.check_ids()?;
-    files.check_numbers(drop)?;
+    (0..3).try_for_each(|share| files.check_numbers(share, 3, drop))?;
     let (mut input, mut rows) = (files.inputs().next().unwrap()?, Import::default());
     while !input.ids.read(chunk_rows, rows.ids.to_mut())?.is_empty() {
         input.values.read(chunk_rows, rows.values.to_mut())?;

@@ -11,6 +11,7 @@
 //!     journal/<n>.log     the writes after cut n
 //!     checkpoints/<id>/   snapshots
 //!     staged/<id>/        a snapshot that a restore is about to make the base
+//!     retry.keys          the idempotency keys from before a move to this number of shards
 //!     live/               the running RocksDB, made anew from the base at each start
 //! ```
 
@@ -18,6 +19,7 @@ pub mod checked_json;
 mod create;
 pub mod durable;
 mod fail_point;
+mod inherited;
 mod reader;
 mod reserve;
 mod rewind;
@@ -28,15 +30,17 @@ use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use embank_api::checkpoint::CheckpointId;
+use embank_api::reshard::Sharding;
 use embank_api::spec::{RowLayout, first_difference};
 use embank_api::status::Knowledge;
 use embank_api::{Code, Result, ensure};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
-pub use create::Seed;
+pub use create::{Seed, Succession};
 use durable::at;
 pub use fail_point::fail_point;
+use inherited::Inherited;
 pub use reader::SnapshotReader;
 pub use reserve::Reserve;
 pub use rewind::Restoration;
@@ -53,7 +57,7 @@ const STATE: &str = "state.json";
 
 /// Whose data a folder holds.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Stamp {
+pub struct Stamp {
     table: String,
     shards: u32,
     shard: u32,
@@ -65,6 +69,12 @@ struct Stamp {
 pub(crate) struct State {
     format: u32,
     stamp: Stamp,
+    /// See [`Sharding::generation`].
+    #[serde(default)]
+    generation: u64,
+    /// Whether the keys from before a move still count.
+    #[serde(default)]
+    inherits: bool,
     pub base: u64,
     /// What the base is, in words for a client that was rolled back to it.
     pub base_is: String,
@@ -79,6 +89,12 @@ pub(crate) struct State {
     held_for: Option<Restoration>,
     /// The last restore in place, so that a repeated order changes nothing.
     restored: Option<Restoration>,
+}
+
+impl State {
+    fn read(folder: &Path) -> Result<Option<Self>> {
+        folder.exists().then(|| durable::read_json(&folder.join(STATE), FORMAT)).transpose()
+    }
 }
 
 /// Where a shard comes from, and what it knows of the others.
@@ -100,6 +116,7 @@ pub struct Folder {
     /// A file which shows that the shard was created before.
     marker: Option<PathBuf>,
     shelf: Shelf,
+    inherited: RwLock<Option<Inherited>>,
     lock: File,
 }
 
@@ -126,7 +143,7 @@ impl Folder {
 
         let table = config.data_dir.join(&identity.name);
         durable::create_folder(&table)?;
-        let path = table.join(format!("shard-{shard}"));
+        let path = Self::path_in(&table, shard);
         let lock_path = path.with_added_extension("lock");
         let lock = at(&lock_path, File::create(&lock_path))?;
         match lock.try_lock() {
@@ -139,8 +156,7 @@ impl Folder {
         }
 
         let stamp = Stamp { table: identity.to_string(), shards, shard, layout: spec.layout() };
-        let state =
-            path.exists().then(|| durable::read_json::<State>(&path.join(STATE), FORMAT)).transpose()?;
+        let state = State::read(&path)?;
         if let Some((field, stored, wanted)) =
             state.as_ref().and_then(|state| first_difference(&state.stamp, &stamp))
         {
@@ -150,10 +166,32 @@ impl Folder {
         }
         let mut markers = [created_marker(&path)].into_iter().chain(config.created_marker.clone());
         let marker = markers.find(|marker| marker.exists());
-        let folder =
-            Self { shelf: Shelf::of(path.clone()), path, stamp, state: Mutex::new(state), marker, lock };
+        let (shelf, state) = (Shelf::of(path.clone()), Mutex::new(state));
+        let folder = Self { shelf, path, stamp, state, marker, inherited: RwLock::default(), lock };
         durable::remove(&folder.downloads())?;
         Ok(folder)
+    }
+
+    pub fn path_in(table: &Path, shard: u32) -> PathBuf {
+        table.join(format!("shard-{shard}"))
+    }
+
+    /// What a folder is a shard of, if it exists. It takes no lock.
+    pub fn sharding_at(path: &Path) -> Result<Option<Sharding>> {
+        Ok(State::read(path)?.map(|State { stamp, generation, knowledge, .. }| Sharding {
+            generation,
+            shards: stamp.shards,
+            first_birth: knowledge.births.first().copied(),
+        }))
+    }
+
+    /// The birth of the shard that is or was at `path`, if the file beside its folder is left.
+    pub fn birth_at(path: &Path) -> Option<u64> {
+        std::fs::read_to_string(created_marker(path)).ok()?.parse().ok()
+    }
+
+    pub fn stamp(&self) -> Stamp {
+        self.stamp.clone()
     }
 
     pub fn is_created(&self) -> bool {
@@ -175,9 +213,8 @@ impl Folder {
         ))
     }
 
-    /// The birth of the shard that was here, if the file beside its folder is left.
     pub fn recorded_birth(&self) -> Option<u64> {
-        std::fs::read_to_string(created_marker(&self.path)).ok()?.parse().ok()
+        Self::birth_at(&self.path)
     }
 
     /// So that a loss which the other shards told of is still known when they are away.
@@ -233,8 +270,7 @@ impl Folder {
     }
 
     pub(crate) fn summarise(&self, snapshot: &Path, rows: u64) -> Result<()> {
-        let Stamp { layout, shard, shards, .. } = self.stamp;
-        Summary { format: FORMAT, layout, shard, shards, rows }.write(snapshot)
+        self.stamp.summarise(snapshot, rows)
     }
 
     pub(crate) fn remove_other_bases(&self) -> Result<()> {

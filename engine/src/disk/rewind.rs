@@ -80,6 +80,7 @@ impl Folder {
         })?;
         self.commit(|state| {
             also(state);
+            state.inherits = false;
             (state.base, state.base_is, state.unlogged) = (base, base_is.into(), false);
             state.knowledge.epoch = state.knowledge.epoch.next(base_is.into(), jiff::Timestamp::now());
         })

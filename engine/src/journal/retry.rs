@@ -10,11 +10,8 @@ use embank_api::{Result, ensure};
 use super::entry::fingerprint;
 use crate::durable;
 
-/// Ten minutes are promised.
-const LIFETIME: Duration = Duration::from_secs(11 * 60);
-
 /// The hash of a client's key.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct RetryKey([u8; 16]);
 
@@ -27,7 +24,7 @@ impl RetryKey {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Record {
-    key: RetryKey,
+    pub key: RetryKey,
     fingerprint: u64,
 }
 
@@ -38,8 +35,19 @@ pub struct RetryKeys {
 }
 
 impl RetryKeys {
+    /// Ten minutes are promised.
+    pub const LIFETIME: Duration = Duration::from_secs(11 * 60);
+
     /// Loaded keys start their lifetime again, so no clock is stored or trusted.
     pub fn load(path: &Path, limit: usize, now: Instant) -> Result<Self> {
+        let mut keys = Self { limit, fingerprints: Default::default(), oldest_first: VecDeque::new() };
+        for record in Self::read::<Record>(path)? {
+            keys.insert(record.key, record.fingerprint, now);
+        }
+        Ok(keys)
+    }
+
+    pub fn read<R: Pod>(path: &Path) -> Result<Vec<R>> {
         let bytes = durable::at(path, std::fs::read(path))?;
         let (records, checksum) = bytes.split_at(bytes.len().saturating_sub(size_of::<u64>()));
         ensure!(
@@ -48,14 +56,14 @@ impl RetryKeys {
             "{} fails its checksum",
             path.display()
         );
-        let mut keys = Self { limit, fingerprints: Default::default(), oldest_first: VecDeque::new() };
-        for record in bytemuck::pod_collect_to_vec::<u8, Record>(records) {
-            keys.insert(record.key, record.fingerprint, now);
-        }
-        Ok(keys)
+        Ok(bytemuck::pod_collect_to_vec(records))
     }
 
     pub fn save(path: &Path, records: &[Record]) -> Result<()> {
+        Self::write(path, records)
+    }
+
+    pub fn write<R: Pod>(path: &Path, records: &[R]) -> Result<()> {
         let bytes = bytemuck::cast_slice(records);
         durable::write(path, &[bytes, &fingerprint([bytes]).to_le_bytes()].concat())
     }
@@ -93,7 +101,7 @@ impl RetryKeys {
 
     fn expire(&mut self, now: Instant) {
         while let Some((_, key)) =
-            self.oldest_first.pop_front_if(|(seen, _)| now.duration_since(*seen) > LIFETIME)
+            self.oldest_first.pop_front_if(|(seen, _)| now.duration_since(*seen) > Self::LIFETIME)
         {
             self.fingerprints.remove(&key);
         }

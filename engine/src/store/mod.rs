@@ -258,7 +258,9 @@ impl Store {
 
     /// The size of the store's volume, and its free bytes.
     pub fn volume_bytes(&self) -> (u64, u64) {
-        File::open(&self.folder).and_then(|folder| system::volume_bytes(&folder)).unwrap_or_default()
+        // A serving shard's folder is removed once it is open.
+        let nearest = self.folder.ancestors().find_map(|folder| File::open(folder).ok());
+        nearest.and_then(|folder| system::volume_bytes(&folder).ok()).unwrap_or_default()
     }
 
     /// Calls `found` with the position and row of each of the sorted keys that has one.

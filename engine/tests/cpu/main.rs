@@ -1,6 +1,7 @@
 mod folder;
 #[path = "../harness/mod.rs"]
 mod harness;
+mod lifecycle;
 mod recovery;
 mod ssd;
 
@@ -15,6 +16,12 @@ cases!(|rows| json!({"memory": {"rows": rows}}); maths: halves_round_to_nearest_
     adam_counts_steps_for_each_row_unless_told);
 cases!("memory"; tiers: a_scan_leaves_the_hot_rows, a_full_tier_holds_the_shard_and_refuses_more,
     a_clean_restart_is_warm, dirty_rows_are_counted);
+cases!(|rows| json!({"memory": {"rows": rows}}); lifecycle: a_row_written_during_the_scan_is_spared);
+cases!("memory"; lifecycle: a_refused_or_repeated_update_is_not_counted);
+cases!(|rows| json!({"memory": {"rows": rows}, "ssd": {"rows": 4 * rows}}); serving:
+    a_checkpoint_is_served_alike_by_any_shards_and_caches, bad_parts_are_refused_and_no_file_changes,
+    int8_takes_flat_and_extreme_rows);
+cases!("memory"; serving: a_new_version_starts_warm_beside_the_old, a_full_tier_holds_a_version_or_refuses_it);
 
 #[test]
 fn matches_a_plain_map() {

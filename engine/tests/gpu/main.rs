@@ -13,6 +13,12 @@ cases!(|rows| json!({"gpu": {"rows": rows}}); maths: halves_round_to_nearest_and
     adam_counts_steps_for_each_row_unless_told);
 cases!("gpu"; tiers: a_scan_leaves_the_hot_rows, a_full_tier_holds_the_shard_and_refuses_more,
     a_clean_restart_is_warm, dirty_rows_are_counted);
+cases!(|rows| json!({"gpu": {"rows": rows}, "memory": {"rows": rows}}); lifecycle: a_row_written_during_the_scan_is_spared);
+cases!("gpu"; lifecycle: a_refused_or_repeated_update_is_not_counted);
+cases!(|rows| json!({"gpu": {"rows": rows}, "memory": {"rows": rows}, "ssd": {"rows": 4 * rows}}); serving:
+    a_checkpoint_is_served_alike_by_any_shards_and_caches, bad_parts_are_refused_and_no_file_changes,
+    int8_takes_flat_and_extreme_rows);
+cases!("gpu"; serving: a_new_version_starts_warm_beside_the_old, a_full_tier_holds_a_version_or_refuses_it);
 
 mod over_an_ssd {
     use super::*;

@@ -1,18 +1,22 @@
 //! What the CPU and GPU tests share. Each scenario takes the `caches` of the table to run it on.
 
 pub mod cases;
+pub mod lifecycle;
 pub mod maths;
 pub mod model;
 pub mod reference;
+pub mod serving;
 pub mod tiers;
 
 use std::num::NonZero;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use embank_api::checkpoint::CheckpointId;
 use embank_api::manifest;
-use embank_api::request::{Lookup, Update, Write};
+use embank_api::request::{Lookup, Missing, Update, Write};
 use embank_api::stats::CacheStats;
 use embank_engine::{Folder, Seed, Shard, ShardConfig, Tuning, Workers};
 use serde_json::{Value, json};
@@ -26,6 +30,8 @@ static WORKERS: LazyLock<Arc<Workers>> = LazyLock::new(|| Arc::new(Workers::new(
 /// A table's folder and settings, with bounds so small that a few rows cross them all.
 pub struct Fixture {
     pub config: ShardConfig,
+    /// The shards' clock, which only [`Self::wait`] moves.
+    seconds: Arc<AtomicU64>,
     _folder: TempDir,
 }
 
@@ -49,12 +55,25 @@ impl Fixture {
         let document = json!({"apiVersion": manifest::API_VERSION, "kind": manifest::KIND, "metadata": {"name": "t"}, "spec": spec});
         let table = manifest::parse(&document.to_string()).unwrap().remove(0);
         let folder = TempDir::new().unwrap();
-        Self { config: ShardConfig::new(table, 0, folder.path().into(), WORKERS.clone()), _folder: folder }
+        let mut config = ShardConfig::new(table, 0, folder.path().into(), WORKERS.clone());
+        let seconds = Arc::new(AtomicU64::new(1_800_000_000));
+        let read = seconds.clone();
+        config.clock = Arc::new(move || Duration::from_secs(read.load(Relaxed)));
+        config.tuning.expires_unasked = false;
+        Self { config, seconds, _folder: folder }
+    }
+
+    pub fn wait(&self, seconds: u64) {
+        self.seconds.fetch_add(seconds, Relaxed);
     }
 
     pub fn open(&self) -> Table {
+        self.open_shard(self.config.shard)
+    }
+
+    pub fn open_shard(&self, shard: u32) -> Table {
         Table {
-            shard: Shard::open(self.config.clone()).unwrap(),
+            shard: Shard::open(ShardConfig { shard, ..self.config.clone() }).unwrap(),
             dimension: self.config.table.spec.dimension as usize,
         }
     }
@@ -68,14 +87,18 @@ impl Fixture {
         self.config.data_dir.join("t/shard-0").join(inside)
     }
 
+    pub fn checkpoint_folder(&self, shard: u32, id: &CheckpointId) -> PathBuf {
+        self.config.data_dir.join(format!("t/shard-{shard}/checkpoints/{id}"))
+    }
+
     /// A table like this one, in a new folder, made from one of its checkpoints.
     pub fn restored(&self, id: &CheckpointId) -> Self {
         let folder = TempDir::new().unwrap();
         let config =
             ShardConfig { data_dir: folder.path().into(), observer: Arc::new(|_| {}), ..self.config.clone() };
-        let seed = Seed { origin: id.to_string(), parts: vec![self.path(&format!("checkpoints/{id}"))] };
+        let seed = Seed { origin: id.to_string(), parts: vec![self.checkpoint_folder(0, id)] };
         Folder::lock(&config).unwrap().create(Some(seed)).unwrap();
-        Self { config, _folder: folder }
+        Self { config, seconds: self.seconds.clone(), _folder: folder }
     }
 }
 
@@ -97,6 +120,15 @@ impl Table {
 
     pub fn get(&self, ids: &[i64]) -> Vec<f32> {
         self.read(&Lookup::of(ids)).unwrap()
+    }
+
+    /// Those that have a row.
+    pub fn existing(&self, ids: &[i64]) -> Vec<i64> {
+        let has_row = |&id: &i64| match self.read(&Lookup { missing: Missing::Error, ..Lookup::of(&[id]) }) {
+            Err(error) if error.code == embank_api::Code::RowNotFound => false,
+            read => !read.unwrap().is_empty(),
+        };
+        ids.iter().copied().filter(has_row).collect()
     }
 
     pub fn put(&self, ids: &[i64], values: &[f32]) {
@@ -134,7 +166,7 @@ pub fn update<'a>(ids: &'a [i64], gradients: &'a [f32]) -> Write<'a> {
 
 #[track_caller]
 pub fn eventually(condition: impl Fn() -> bool) {
-    let pause = || std::thread::sleep(std::time::Duration::from_millis(10));
+    let pause = || std::thread::sleep(Duration::from_millis(10));
     assert!(
         (0..6000).any(|_| condition() || {
             pause();

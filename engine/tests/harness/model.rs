@@ -39,6 +39,8 @@ pub fn run_seeds(count: u64, caches: impl Fn(u64, &mut StdRng) -> Value) {
             "optimizer": optimizer,
             "initializer": {"low": -1, "high": 1, "seed": seed},
             "durability": if seed % 4 == 3 { "checkpoint" } else { "journal" },
+            "expireAfter": ([0, 3, 4].contains(&(seed % 8))).then_some("100s"),
+            "admission": (seed % 3 == 1).then(|| json!({"minUpdates": 2 + seed % 4, "size": "1Mi"})),
             "caches": caches(seed, &mut random),
         });
         println!("seed {seed}: {spec}");
@@ -164,6 +166,7 @@ impl Run {
         for step in 0..STEPS {
             let ids = self.requests.batch();
             match self.requests.random.random_range(0..100) {
+                0..5 if self.fixture.config.table.spec.expire_after.is_some() => self.wait(),
                 0..33 => {
                     let lookup = self.requests.lookup(ids);
                     self.reference.check(&lookup, self.table().read(&lookup));
@@ -196,11 +199,21 @@ impl Run {
         self.keyed.extend(key.map(|key| (key, write)));
     }
 
+    fn wait(&mut self) {
+        let seconds = *[1, 25, 50, 50, 100].choose(&mut self.requests.random).unwrap();
+        // The first round stamps every row with the time at which it was written.
+        self.table().shard.expire().unwrap();
+        self.fixture.wait(seconds);
+        self.table().shard.expire().unwrap();
+        self.reference.wait(seconds);
+    }
+
     /// Rows, and by way of one more step, their optimiser state.
     fn check_copy(&mut self, id: &CheckpointId, mut expected: Reference) {
         let copy = self.fixture.restored(id);
         let (table, ids) = (copy.open(), self.requests.ids.clone());
         assert_eq!(table.rows(), expected.rows.len() as u64);
+        expected.counts.clear();
         let gradients = self.requests.numbers(ids.len() * table.dimension);
         table.update(&ids, &gradients);
         expected.follow(&super::update(&ids, &gradients), &table);
@@ -227,6 +240,9 @@ impl Run {
             self.keyed.clear();
         }
         self.table = None;
+        // Rows don't age while the shard is down, and it keeps no counts.
+        self.fixture.wait(1000);
+        self.reference.counts.clear();
         self.table = Some(self.fixture.open());
         assert_eq!(self.epochs.insert(self.table.as_ref().unwrap().shard.epoch().number), rolls_back);
         let everything = Lookup::of(&self.requests.ids);

@@ -14,6 +14,13 @@ pub struct Reference {
     initial: Arc<HashMap<i64, Vec<f32>>>,
     /// Weights, and the optimiser's state.
     pub rows: HashMap<i64, (Vec<f64>, Vec<f64>)>,
+    expire_after: u64,
+    /// Seconds of running, and how many had passed at each id's last write.
+    now: u64,
+    written: HashMap<i64, u64>,
+    min_updates: u32,
+    /// The updates of ids that have no row.
+    pub counts: HashMap<i64, u32>,
 }
 
 /// Each id's row in the request, and its factor there.
@@ -44,7 +51,26 @@ impl Reference {
             optimizer: spec.optimizer,
             initial: Arc::new(initial),
             rows: HashMap::new(),
+            expire_after: spec.expire_after.map_or(u64::MAX, |period| period.seconds.into()),
+            now: 0,
+            written: HashMap::new(),
+            min_updates: spec.admission.map_or(1, |admission| admission.min_updates),
+            counts: HashMap::new(),
         }
+    }
+
+    pub fn wait(&mut self, seconds: u64) {
+        self.now += seconds;
+        self.rows.retain(|id, _| self.now - self.written[id] <= self.expire_after);
+    }
+
+    fn admits(&mut self, id: i64) -> bool {
+        if self.rows.contains_key(&id) {
+            return true;
+        }
+        let count = self.counts.entry(id).or_default();
+        *count = (*count + 1) % self.min_updates;
+        *count == 0
     }
 
     /// Gives each number with the error that float32 may give it, or `None` for a missing row.
@@ -69,6 +95,7 @@ impl Reference {
 
     pub fn write(&mut self, write: &Write) {
         let dimension = self.dimension;
+        self.written.extend(write.ids().iter().map(|&id| (id, self.now)));
         match write {
             Write::Put { ids, values } | Write::Import(Import { ids, values, .. }) => {
                 let len = self.optimizer.kind.state_len(dimension);
@@ -88,6 +115,7 @@ impl Reference {
                     }
                 }
                 let rate = update.learning_rate.map_or(self.optimizer.learning_rate, f64::from);
+                sums.retain(|&id, _| self.admits(id));
                 sums.into_iter().for_each(|(id, gradient)| self.step(id, &gradient, rate, update.step));
             }
         }

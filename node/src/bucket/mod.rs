@@ -4,10 +4,13 @@
 //! <url>/<namespace>/<name>/<uid>/files/<hash>           a piece, shared by the checkpoints that hold it
 //! <url>/<namespace>/<name>/<uid>/checkpoints/<id>.json  a manifest, written last
 //! <url>/<namespace>/<name>/<uid>/pins/<id>.<n>.json     a copy of one, while somebody downloads its pieces
+//! <url>/<namespace>/<name>/<uid>/moves/<n>.json         how a move to another number of shards ended
 //! ```
 
 mod collect;
 mod connect;
+mod moves;
+mod parts;
 mod pin;
 mod transfer;
 

@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
-use embank_api::Result;
-use embank_api::checkpoint::{CheckpointId, CheckpointManifest};
+use embank_api::checkpoint::{CheckpointId, CheckpointManifest, select};
+use embank_api::{Code, Result};
 use embank_engine::checked_json;
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStoreExt, PutPayload};
@@ -36,6 +36,24 @@ impl Bucket {
             for pin in self.list("pins").await? {
                 if pin.location.filename().is_some_and(|name| name.starts_with(id.as_str()))
                     && let Ok(manifest) = self.pinned(&pin).await
+                {
+                    return Ok(manifest);
+                }
+            }
+        }
+        listed
+    }
+
+    /// As [`Self::manifest_or_pinned`], by id, name or step.
+    pub async fn find_manifest_or_pinned(&self, which: &str) -> Result<CheckpointManifest> {
+        if let Ok(id) = CheckpointId::try_from(which.to_owned()) {
+            return self.manifest_or_pinned(&id).await;
+        }
+        let listed = self.find_manifest(which).await;
+        if listed.as_ref().is_err_and(|error| error.code == Code::NotFound) {
+            for pin in self.list("pins").await? {
+                if let Ok(manifest) = self.pinned(&pin).await
+                    && select([&manifest.checkpoint], which).is_ok()
                 {
                     return Ok(manifest);
                 }

@@ -19,6 +19,9 @@ pub struct Catalog {
     format: u32,
     /// When shard 0's folder was made. Beside another folder, this list says nothing.
     pub folder_made: u64,
+    /// Of the shards that hold the local copies.
+    #[serde(default)]
+    generation: u64,
     /// Oldest first.
     pub entries: Vec<Entry>,
     /// The time in the newest id, so that ids keep rising when the clock steps back.
@@ -52,6 +55,9 @@ pub struct Entry {
     /// The schedule took it after one shard of several went back, so its shards may be at different steps.
     #[serde(default)]
     pub is_mixed: bool,
+    /// A move took it. However many attempts fail, theirs displace no others.
+    #[serde(default)]
+    pub is_for_move: bool,
 }
 
 impl Entry {
@@ -60,6 +66,7 @@ impl Entry {
             is_being_written: checkpoint.state == CheckpointState::Pending,
             retry_key: None,
             is_mixed: false,
+            is_for_move: false,
             checkpoint,
         }
     }
@@ -77,6 +84,7 @@ impl Catalog {
         Self {
             format: FORMAT,
             folder_made,
+            generation: 0,
             entries: checkpoints.into_iter().map(Entry::new).collect(),
             last_created: newest.unwrap_or(Timestamp::UNIX_EPOCH),
             scheduled_until: newest,
@@ -88,6 +96,13 @@ impl Catalog {
 
     pub fn read(path: &Path) -> Result<Self> {
         durable::read_json(path, FORMAT)
+    }
+
+    /// The local copies go with the shards that a move replaces.
+    pub fn follow_move(&mut self, generation: u64) {
+        if std::mem::replace(&mut self.generation, generation) != generation {
+            self.checkpoints_mut().for_each(|checkpoint| checkpoint.local = false);
+        }
     }
 
     pub fn checkpoints(&self) -> impl DoubleEndedIterator<Item = &Checkpoint> {
@@ -151,8 +166,15 @@ impl Catalog {
         let is_complete = |entry: &Entry| entry.checkpoint.state == CheckpointState::Complete;
         let last_unmixed = self.entries.iter().rposition(|entry| is_complete(entry) && !entry.is_mixed);
         let spared = last_unmixed.filter(|&at| self.entries[at..].iter().any(|entry| entry.is_mixed));
+        let newest = self.entries.iter().rposition(is_complete);
         for at in (0..self.entries.len()).rev() {
             let is_in_use = spared == Some(at) || self.is_in_use(&self.entries[at].checkpoint.id);
+            if self.entries[at].is_for_move && self.entries[at].checkpoint.state.is_final() {
+                doomed.extend(
+                    (!is_in_use && newest != Some(at)).then(|| self.entries[at].checkpoint.id.clone()),
+                );
+                continue;
+            }
             let checkpoint = &mut self.entries[at].checkpoint;
             let is_only_copy = checkpoint.local && checkpoint.url.is_none();
             let named = checkpoint.name.is_some() && checkpoint.has_copy();

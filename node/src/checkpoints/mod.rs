@@ -6,6 +6,7 @@
 
 mod catalog;
 mod finish;
+mod moving;
 mod restore;
 mod schedule;
 mod upload;
@@ -19,7 +20,7 @@ use embank_api::{Code, Context, Result, ensure, spec};
 use embank_client::route::Guards;
 use embank_engine::{Reserve, durable};
 use jiff::{SignedDuration, Timestamp};
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{Mutex, MutexGuard, watch};
 use tokio::task::{JoinSet, block_in_place};
 use tokio::time::timeout;
 
@@ -42,7 +43,8 @@ pub struct Coordinator {
     path: PathBuf,
     reserve: Reserve,
     catalog: watch::Sender<Catalog>,
-    saving: parking_lot::Mutex<()>,
+    /// Held while the catalog is changed. It tells whether that is still this coordinator's to do.
+    saving: parking_lot::Mutex<bool>,
     /// Held from listing a checkpoint until every shard has cut it, and while shards are switched.
     cutting: Mutex<()>,
     /// Held for an upload or a clean-up of the bucket, which must not overlap.
@@ -51,8 +53,15 @@ pub struct Coordinator {
     tasks: parking_lot::Mutex<JoinSet<()>>,
 }
 
+/// Why a checkpoint is taken.
+enum Cause {
+    Request(CheckpointRequest),
+    Schedule,
+    Move,
+}
+
 /// Keeps retention from a checkpoint until it is dropped.
-struct InUse(Arc<Coordinator>, (CheckpointId, Use));
+pub struct InUse(Arc<Coordinator>, (CheckpointId, Use));
 
 impl Drop for InUse {
     fn drop(&mut self) {
@@ -77,9 +86,11 @@ impl Coordinator {
         let stored = path.exists().then(|| Catalog::read(&path)).transpose()?;
         let stored = stored.filter(|catalog| catalog.folder_made == past.made);
         let is_new = stored.is_none();
-        let catalog = match (stored, &bucket) {
+        let generation = shards.membership.generation;
+        let is_first = generation == 0 && past.made == past.birth;
+        let mut catalog = match (stored, &bucket) {
             (Some(catalog), _) => catalog,
-            _ if past.made == past.birth && shelf.ids()?.is_empty() => Catalog::new(past.made, Vec::new()),
+            _ if is_first && shelf.ids()?.is_empty() => Catalog::new(past.made, Vec::new()),
             (None, Some(bucket)) => Catalog::new(past.made, bucket.checkpoints().await?),
             // An empty list would have the shards remove what they hold.
             (None, None) => {
@@ -90,6 +101,8 @@ impl Coordinator {
             }
         };
         let (schedule, reserve) = (policy.parse_schedule()?, shelf.reserve());
+        // Stored before any cut, and else done again.
+        catalog.follow_move(generation);
         if is_new {
             block_in_place(|| reserve.spend(|| durable::write_json(&path, &catalog)))?;
         }
@@ -100,7 +113,7 @@ impl Coordinator {
             path,
             reserve,
             catalog: watch::Sender::new(catalog),
-            saving: Default::default(),
+            saving: true.into(),
             cutting: Mutex::new(()),
             transferring: Mutex::new(()),
             restoring: watch::Sender::new(None),
@@ -140,7 +153,8 @@ impl Coordinator {
     /// Applies retention too. Others see a change only once it is durable.
     fn edit<T>(&self, change: impl FnOnce(&mut Catalog) -> T) -> Result<T> {
         block_in_place(|| {
-            let _saving = self.saving.lock();
+            let is_ours = self.saving.lock();
+            ensure!(*is_ours, Unavailable, "the table is moving to another number of shards");
             let mut catalog = self.catalog.borrow().clone();
             let result = change(&mut catalog);
             catalog.apply_retention(&self.policy);
@@ -178,12 +192,8 @@ impl Coordinator {
         guards: Guards<'_>,
     ) -> Result<Checkpoint> {
         request.validate()?;
-        let (this, request, retry_key) = (self.clone(), request.clone(), guards.retry_key.map(String::from));
-        let epoch = guards.epoch;
-        let mut changes = self.catalog.subscribe();
-        // A task of its own, so that a caller who hangs up doesn't leave some shards cut.
-        let cutting = tokio::spawn(async move { this.cut(Some(request), retry_key, epoch).await });
-        let cut = cutting.await.or_code(Code::Internal, "taking a checkpoint")??;
+        let (mut changes, retry_key) = (self.catalog.subscribe(), guards.retry_key.map(String::from));
+        let cut = self.cut_aside(Cause::Request(request.clone()), retry_key, guards.epoch).await?;
         if !wait {
             return Ok(cut);
         }
@@ -195,14 +205,32 @@ impl Coordinator {
         ended.ok_or_else(|| Code::NotFound.error(format!("checkpoint {} has already been removed", cut.id)))
     }
 
-    /// With no request, it is the schedule's.
-    async fn cut(
-        &self,
-        request: Option<CheckpointRequest>,
-        retry_key: Option<String>,
+    /// In a task of its own, so that a caller who hangs up doesn't leave some shards cut.
+    async fn cut_aside(
+        self: &Arc<Self>,
+        cause: Cause,
+        key: Option<String>,
         epoch: Option<u64>,
     ) -> Result<Checkpoint> {
-        let (is_asked_for, request) = (request.is_some(), request.unwrap_or_default());
+        let this = self.clone();
+        let cutting = tokio::spawn(async move { this.cut(cause, key, epoch).await });
+        cutting.await.or_code(Code::Internal, "taking a checkpoint")?
+    }
+
+    /// Keeps cuts from beginning, from a moment at which the catalog `is_ready`.
+    async fn cutting_once(&self, is_ready: impl Fn(&Catalog) -> bool) -> MutexGuard<'_, ()> {
+        loop {
+            let _ = self.catalog.subscribe().wait_for(&is_ready).await;
+            let cutting = self.cutting.lock().await;
+            if is_ready(&self.catalog.borrow()) {
+                return cutting;
+            }
+        }
+    }
+
+    async fn cut(&self, cause: Cause, retry_key: Option<String>, epoch: Option<u64>) -> Result<Checkpoint> {
+        let (is_asked_for, is_for_move) = (matches!(cause, Cause::Request(_)), matches!(cause, Cause::Move));
+        let request = if let Cause::Request(request) = cause { request } else { Default::default() };
         let _cutting = self.cutting.lock().await;
         let catalog = self.catalog.borrow().clone();
         if let Some(entry) =
@@ -235,7 +263,7 @@ impl Coordinator {
             if !is_mixed {
                 catalog.accepted_epoch = Some(now);
             }
-            catalog.entries.push(Entry { is_mixed, ..Entry::new(checkpoint.clone()) });
+            catalog.entries.push(Entry { is_mixed, is_for_move, ..Entry::new(checkpoint.clone()) });
         })?;
         let outcome = self.shards.ask_all::<()>(Order::Cut(checkpoint.id.clone(), epoch)).await;
         // The key is recorded only now, so that a retry never finds a cut that was left halfway.

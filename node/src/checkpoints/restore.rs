@@ -15,7 +15,7 @@ use embank_engine::{Folder, Restoration};
 use tokio::sync::RwLock;
 use tokio::time::{sleep, timeout};
 
-use super::{Catalog, Coordinator, InUse, Use};
+use super::{Coordinator, InUse, Use};
 use crate::effort::{PATIENCE, RETRY_PAUSE, patiently};
 use crate::place::Order;
 
@@ -76,14 +76,9 @@ impl Coordinator {
     /// It takes the place of a restore that is stuck.
     async fn decide(&self, restoration: Restoration, in_use: InUse, gate: &RwLock<()>) -> Result<()> {
         // A checkpoint that a shard is still writing would be lost with that shard's memory.
-        let has_pending = |catalog: &Catalog| catalog.being_written().next().is_some();
-        let _cutting = loop {
-            let _ = self.catalog.subscribe().wait_for(|catalog| !has_pending(catalog)).await;
-            let cutting = self.cutting.lock().await;
-            if !has_pending(&self.catalog.borrow()) {
-                break cutting;
-            }
-        };
+        let _cutting = self.cutting_once(|catalog| catalog.being_written().next().is_none()).await;
+        // This fails if a move has ended meanwhile.
+        self.edit(|_| {})?;
         // A shard may have gone meanwhile, and this is the last moment at which that changes nothing.
         self.shards.ask_all::<Knowledge>(Order::Stage(restoration.clone())).await?;
         let _shut = gate.write().await;

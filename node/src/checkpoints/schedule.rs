@@ -6,7 +6,7 @@ use std::time::Duration;
 use embank_api::spec::Schedule;
 use jiff::Timestamp;
 
-use super::Coordinator;
+use super::{Cause, Coordinator};
 
 /// The wall clock can jump, and a failed run is tried again, so no sleep is longer than this.
 const LONGEST_SLEEP: Duration = Duration::from_secs(10);
@@ -22,7 +22,7 @@ impl Coordinator {
                 tokio::time::sleep(now.duration_until(due).unsigned_abs().min(LONGEST_SLEEP)).await;
                 continue;
             }
-            let cut = self.cut(None, None, None).await;
+            let cut = self.cut(Cause::Schedule, None, None).await;
             if let Err(error) = cut.and_then(|_| self.edit(|catalog| catalog.scheduled_until = Some(now))) {
                 tracing::warn!(
                     "the checkpoint of {} due at {due} must wait: {error}",

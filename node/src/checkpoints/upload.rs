@@ -91,7 +91,7 @@ impl Coordinator {
     }
 
     /// Gives the checkpoint as its manifest has it.
-    async fn upload(&self, checkpoint: Checkpoint) -> Result<Checkpoint> {
+    pub(super) async fn upload(&self, checkpoint: Checkpoint) -> Result<Checkpoint> {
         let mut checkpoint = Checkpoint { state: CheckpointState::Complete, error: None, ..checkpoint };
         // The spec may have lost its bucket since the checkpoint was taken.
         let Some(bucket) = &self.bucket else { return Ok(checkpoint) };

@@ -1,23 +1,25 @@
-//! The routes for status and checkpoints, and the one by which nodes direct each other.
+//! The routes for status, checkpoints and the number of shards, and those by which nodes direct each other.
 
 use std::sync::Arc;
 
 use axum::body::Body;
-use axum::extract::rejection::QueryRejection;
-use axum::extract::{Query, State};
+use axum::extract::rejection::{PathRejection, QueryRejection};
+use axum::extract::{Path, Query, State};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
-use axum::routing::{delete, get, post};
+use axum::routing::{delete, get, post, put};
 use axum::{Json, Router};
 use embank_api::checkpoint::{CheckpointList, CheckpointRequest, RowsQuery, select};
 use embank_api::request::Write;
 use embank_api::status::TableList;
 use embank_api::wire::json::decode_object;
 use embank_api::wire::{Message, SAFETENSORS, tensors};
-use embank_api::{Code, Context};
+use embank_api::{Code, Context, Result};
 use serde::Deserialize;
 
+use super::readable::Readable;
 use super::{App, Reply, Target, epoch_header};
+use crate::reshard::Member;
 
 const MAX_BODY_BYTES: usize = 64 << 10;
 /// An order may list every checkpoint that stays.
@@ -27,6 +29,7 @@ pub(super) fn read_routes() -> Router<Arc<App>> {
     Router::new()
         .route("/v1/tables", get(tables))
         .route("/v1/tables/{table}", get(status))
+        .route("/v1/tables/{table}/shards", get(shard_count))
         .route("/v1/tables/{table}/checkpoints", get(checkpoints))
         .route("/v1/tables/{table}/checkpoints/{checkpoint}", get(checkpoint))
         .route("/v1/tables/{table}/checkpoints/{checkpoint}/rows", get(checkpoint_rows))
@@ -42,19 +45,28 @@ pub(super) fn admin_routes() -> Router<Arc<App>> {
         .route("/v1/tables/{table}/checkpoints/{checkpoint}", delete(delete_checkpoint))
         .route("/v1/tables/{table}/checkpoints/{checkpoint}/restore", post(restore))
         .route("/v1/tables/{table}/checkpoints/{checkpoint}/verify", post(verify))
+        .route("/v1/tables/{table}/shards", put(reshard))
+        .route("/v1/tables/{table}/moves", post(take_step))
         .route("/v1/tables/{table}/shards/{shard}", post(obey_peer))
 }
 
 async fn tables(State(app): State<Arc<App>>) -> Reply {
     let mut tables = Vec::new();
-    for name in app.tables.keys() {
-        tables.push(app.table(name)?.status().await?);
+    for member in app.members.values() {
+        tables.push(member.status().await?);
+    }
+    for follower in app.followers.iter() {
+        tables.push(follower.status().await);
     }
     Ok(Json(TableList { tables }).into_response())
 }
 
-async fn status(target: Target) -> Reply {
-    let status = target.table.status().await?;
+async fn status(State(app): State<Arc<App>>, table: Readable) -> Reply {
+    let target = match table {
+        Readable::Training(target) => target,
+        Readable::Serving(serving) => return serving.status().await,
+    };
+    let status = app.member(target.table.name())?.status().await?;
     // Asking the shards may have brought a rollback to light.
     let epoch = target.table.admit(target.seen_epoch)?;
     Ok((epoch_header(epoch), Json(status)).into_response())
@@ -123,5 +135,26 @@ async fn checkpoint_rows(
 async fn obey_peer(State(app): State<Arc<App>>, target: Target, body: Body) -> Reply {
     let shard = target.item.parse().or_code(Code::InvalidRequest, "the shard")?;
     let request = decode_object(&app.budget.read(body, MAX_ORDER_BYTES).await?.contents)?;
-    Ok(Json(target.table.obey(shard, &request).await?).into_response())
+    Ok(Json(app.member(target.table.name())?.obey(shard, &request).await?).into_response())
+}
+
+/// These routes work while the table's shards are being opened.
+type TableName = Result<Path<String>, PathRejection>;
+
+fn member(app: &App, name: TableName) -> Result<&Arc<Member>> {
+    app.member(&name.or_code(Code::InvalidRequest, "the path")?)
+}
+
+async fn shard_count(State(app): State<Arc<App>>, name: TableName) -> Reply {
+    Ok(Json(member(&app, name)?.shard_count().await?).into_response())
+}
+
+async fn reshard(State(app): State<Arc<App>>, name: TableName, body: Body) -> Reply {
+    let request = decode_object(&app.budget.read(body, MAX_BODY_BYTES).await?.contents)?;
+    Ok(Json(member(&app, name)?.reshard(request).await?).into_response())
+}
+
+async fn take_step(State(app): State<Arc<App>>, name: TableName, body: Body) -> Reply {
+    let request = decode_object(&app.budget.read(body, MAX_BODY_BYTES).await?.contents)?;
+    Ok(Json(member(&app, name)?.take_step(request).await?).into_response())
 }

@@ -7,15 +7,17 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderValue, header};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
+use embank_api::checkpoint::CheckpointId;
 use embank_api::request::{Bags, Lookup, Missing, Write, WriteKind};
-use embank_api::wire::{JSON, MAX_BODY_BYTES, Message, SAFETENSORS, json, tensors};
+use embank_api::wire::{JSON, MAX_BODY_BYTES, Message, SAFETENSORS, VERSION_HEADER, json, tensors};
 use embank_api::{Code, Result, ensure};
-use embank_client::route::{self, Destination};
+use embank_client::route;
 use futures::{StreamExt, stream};
 use tokio::task::block_in_place;
 
 use super::budget::Counted;
-use super::{App, Reply, Target};
+use super::readable::Readable;
+use super::{App, Reply, Target, epoch_header};
 
 /// JSON beyond this takes long enough to hold up the other requests of a thread.
 const LARGE_JSON_BYTES: usize = 64 << 10;
@@ -74,12 +76,12 @@ impl Payload {
     }
 
     /// A body with no fields, in the request's format.
-    fn acknowledge(&self, target: &Target) -> Response {
+    fn acknowledge(&self, epoch: u64) -> Response {
         let (content_type, body) = match self.format {
             Format::Json => (JSON, b"{}".to_vec()),
             Format::Safetensors => (SAFETENSORS, tensors::encode(&Message::default(), 0).to_vec()),
         };
-        (target.epoch_header(), [(header::CONTENT_TYPE, content_type)], body).into_response()
+        (epoch_header(epoch), [(header::CONTENT_TYPE, content_type)], body).into_response()
     }
 }
 
@@ -114,35 +116,39 @@ fn count_parts(
     app.budget.count(bytes, || ())
 }
 
-pub(super) async fn lookup(State(app): State<Arc<App>>, target: Target, request: Request) -> Reply {
+fn version_header(version: Option<CheckpointId>) -> Option<[(&'static str, String); 1]> {
+    version.map(|id| [(VERSION_HEADER, id.to_string())])
+}
+
+pub(super) async fn lookup(State(app): State<Arc<App>>, mut table: Readable, request: Request) -> Reply {
     let payload = Payload::read(&app, request).await?;
     let lookup = payload.decode()?.into_lookup()?;
-    let (rows, dimension) = (lookup.result_rows(), target.table.dimension());
+    let (rows, dimension) = (lookup.result_rows(), table.dimension());
     let head = tensors::values_header(rows, dimension);
     let bytes = head.len() + rows * dimension * size_of::<f32>();
     check_reply_fits(bytes)?;
-    let (places, epoch_header) = (target.table.places(target.shard)?, target.epoch_header());
+    let (shards, epoch_header) = (table.shards()?, epoch_header(table.epoch()));
 
     // Once a reply has begun its status can't change, so only a lookup that can't be refused streams.
     let streams =
         payload.format == Format::Safetensors && lookup.bags.is_none() && lookup.missing != Missing::Error;
-    if streams && bytes > 2 * PIECE_BYTES && matches!(places, [only] if !only.is_remote()) {
+    if streams && bytes > 2 * PIECE_BYTES && table.prepare_for_pieces() {
         let whole =
             app.budget.count(size_of_val(&lookup.ids[..]) + 2 * PIECE_BYTES, || lookup.ids.to_vec())?;
-        let body = stream_rows(target, whole, lookup.missing, head).await?;
+        let (version, body) = stream_rows(table, whole, lookup.missing, head).await?;
         let headers = [
             (header::CONTENT_TYPE, HeaderValue::from_static(SAFETENSORS)),
             (header::CONTENT_LENGTH, bytes.into()),
         ];
-        return Ok((epoch_header, headers, body).into_response());
+        return Ok((epoch_header, version_header(version), headers, body).into_response());
     }
 
-    let _parts = count_parts(&app, places.len(), &lookup.ids, lookup.bags.as_ref(), dimension)?;
+    let _parts = count_parts(&app, shards, &lookup.ids, lookup.bags.as_ref(), dimension)?;
     // The header and the numbers share one buffer, which goes to the socket as it is.
     let mut reply = app.budget.count(bytes, || vec![0.0_f32; bytes / size_of::<f32>()])?;
     let (reply_head, values) = reply.contents.split_at_mut(head.len() / size_of::<f32>());
     bytemuck::cast_slice_mut(reply_head).copy_from_slice(&head);
-    route::lookup(places, dimension, &lookup, target.seen_epoch, values).await?;
+    let version = table.lookup(&lookup, values).await?;
     let (content_type, body): (_, Body) = match payload.format {
         Format::Safetensors => (SAFETENSORS, reply.into()),
         Format::Json => {
@@ -152,40 +158,34 @@ pub(super) async fn lookup(State(app): State<Arc<App>>, target: Target, request:
             (JSON, text.into())
         }
     };
-    Ok((epoch_header, [(header::CONTENT_TYPE, content_type)], body).into_response())
+    Ok((epoch_header, version_header(version), [(header::CONTENT_TYPE, content_type)], body).into_response())
 }
 
 /// Looks up a piece at a time, so that the client reads one while the next is made, and each goes
 /// to the socket from the CPU's cache. A failure after the first piece breaks the connection.
 async fn stream_rows(
-    target: Target,
+    table: Readable,
     ids: Counted<Vec<i64>>,
     missing: Missing,
     head: Vec<u8>,
-) -> Result<Body> {
-    let (dimension, count) = (target.table.dimension(), ids.contents.len());
+) -> Result<(Option<CheckpointId>, Body)> {
+    let (dimension, count) = (table.dimension(), ids.contents.len());
     let piece_rows = PIECE_BYTES / (dimension * size_of::<f32>());
-    let shared = Arc::new((target, ids));
+    let shared = Arc::new((table, ids));
     let mut pieces = stream::iter((0..count).step_by(piece_rows)).then(move |start| {
         let shared = shared.clone();
         Box::pin(async move {
-            let (target, ids) = &*shared;
+            let (table, ids) = &*shared;
             let lookup =
                 Lookup { missing, ..Lookup::of(&ids.contents[start..count.min(start + piece_rows)]) };
             let mut values = vec![0.0; lookup.ids.len() * dimension];
-            route::lookup(
-                target.table.places(target.shard)?,
-                dimension,
-                &lookup,
-                target.seen_epoch,
-                &mut values,
-            )
-            .await?;
-            Ok::<_, embank_api::Error>(Bytes::from_owner(Floats(values)))
+            let version = table.lookup(&lookup, &mut values).await?;
+            Ok::<_, embank_api::Error>((version, Bytes::from_owner(Floats(values))))
         })
     });
-    let first = pieces.next().await.transpose()?.unwrap_or_default();
-    Ok(Body::from_stream(stream::iter([Ok(head.into()), Ok(first)]).chain(pieces)))
+    let (version, first) = pieces.next().await.transpose()?.unwrap_or_default();
+    let rest = pieces.map(|piece| piece.map(|(_, bytes)| bytes));
+    Ok((version, Body::from_stream(stream::iter([Ok(head.into()), Ok(first)]).chain(rest))))
 }
 
 struct Floats(Vec<f32>);
@@ -228,12 +228,11 @@ pub(super) async fn write(
     let _stored =
         count_imported(&app, &target, if kind == WriteKind::Import { write.ids().len() } else { 0 })?;
     route::write(places, dimension, &write, target.guards()).await?;
-    Ok(payload.acknowledge(&target))
+    Ok(payload.acknowledge(target.epoch))
 }
 
-pub(super) async fn prefetch(State(app): State<Arc<App>>, target: Target, request: Request) -> Reply {
+pub(super) async fn prefetch(State(app): State<Arc<App>>, table: Readable, request: Request) -> Reply {
     let payload = Payload::read(&app, request).await?;
-    let ids = payload.decode()?.into_prefetch()?;
-    route::prefetch(target.table.places(target.shard)?, &ids, target.seen_epoch).await?;
-    Ok(payload.acknowledge(&target))
+    table.prefetch(&payload.decode()?.into_prefetch()?).await?;
+    Ok(payload.acknowledge(table.epoch()))
 }

@@ -22,6 +22,7 @@ use prometheus_client::registry::Registry;
 
 use super::{App, Reply};
 use crate::Table;
+use crate::follow::Activity;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -61,18 +62,22 @@ pub(super) async fn serve(State(app): State<Arc<App>>) -> Reply {
         shards: Vec::new(),
         uploads: Vec::new(),
         catalogs: Vec::new(),
+        followers: Vec::new(),
     };
-    for (name, table) in app.tables.iter().filter_map(|(name, table)| Some((name, table.get()?))) {
+    for (name, table) in app.members.iter().filter_map(|(name, member)| Some((name, member.get()?))) {
         let labels = vec![("table", name.clone())];
-        for status in table.local_statuses() {
-            scrape.shards.push(([&labels[..], &[("shard", status.index.to_string())]].concat(), status));
-        }
+        scrape.add_shards(&labels, table.local_statuses());
         scrape.uploads.push((labels.clone(), table.uploaded_bytes()));
         if table.takes_checkpoints() {
             scrape
                 .catalogs
-                .push((labels, Catalog::of(table, table.checkpoints().await?, app.requests.since)));
+                .push((labels, Catalog::of(&table, table.checkpoints().await?, app.requests.since)));
         }
+    }
+    for follower in app.followers.iter() {
+        let labels = vec![("table", follower.name().to_owned())];
+        scrape.add_shards(&labels, follower.report().served);
+        scrape.followers.push((labels, follower.activity()));
     }
     let (mut registry, mut body) = (Registry::with_prefix("embank"), String::new());
     registry.register_collector(Box::new(scrape));
@@ -105,6 +110,15 @@ struct Scrape {
     shards: Vec<(Labels, ShardStatus)>,
     uploads: Vec<(Labels, u64)>,
     catalogs: Vec<(Labels, Catalog)>,
+    followers: Vec<(Labels, Activity)>,
+}
+
+impl Scrape {
+    fn add_shards(&mut self, table: &Labels, statuses: Vec<ShardStatus>) {
+        for status in statuses {
+            self.shards.push(([&table[..], &[("shard", status.index.to_string())]].concat(), status));
+        }
+    }
 }
 
 enum Value {
@@ -150,6 +164,8 @@ const OF_SHARDS: &[Metric<ShardStatus>] = &[
     ("write_back_queued_rows", "Rows on their way to RocksDB", |shard| level(shard.store.queued_rows)),
     ("write_back_stalls", "Times that a write waited for the queue", |shard| count(shard.store.stalls)),
     ("write_back_stall_seconds", "Time that writes waited for it", |shard| Value::Counter(shard.store.stall_seconds)),
+    ("expired_rows", "Rows dropped by expireAfter", |shard| count(shard.store.expired_rows)),
+    ("unadmitted_ids", "Times that admission left an id without a row", |shard| count(shard.store.unadmitted_ids)),
     ("journal_bytes", "Size of the journal since its last trim", |shard| level(shard.store.journal_bytes)),
     ("volume_bytes", "Size of the data volume", |shard| level(shard.store.volume_bytes)),
     ("volume_free_bytes", "Free space of the data volume", |shard| level(shard.store.volume_free_bytes)),
@@ -165,6 +181,18 @@ const OF_CATALOGS: &[Metric<Catalog>] = &[
     ("checkpoint_failing", "Whether checkpoints or their uploads fail",
         |catalog| level(checkpoint::trouble(&catalog.all).is_some().into())),
     ("checkpoint_has_bucket", "Whether checkpoints are uploaded", |catalog| level(catalog.has_bucket.into())),
+];
+
+#[rustfmt::skip]
+const OF_FOLLOWERS: &[Metric<Activity>] = &[
+    ("follow_version_timestamp_seconds", "When the checkpoint being served was cut",
+        |it| time(it.status.serving.as_ref().map(|version| version.created_at))),
+    ("follow_version_step", "Its step",
+        |it| it.status.serving.as_ref().and_then(|version| version.step).map_or(Value::Absent, level)),
+    ("follow_loading", "Whether another is on its way", |it| level(it.status.loading().is_some().into())),
+    ("follow_failing", "Whether following the source fails", |it| level(it.status.error.is_some().into())),
+    ("follow_switches", "Changes of the version being served", |it| count(it.switches)),
+    ("follow_downloaded_bytes", "Bytes fetched from the bucket", |it| count(it.downloaded_bytes)),
 ];
 
 fn encode_each<T>(
@@ -220,6 +248,7 @@ impl Collector for Scrape {
         encode_each(&mut encoder, OF_CACHES, &Vec::from_iter(caches))?;
         encode_each(&mut encoder, OF_SHARDS, &self.shards)?;
         encode_each(&mut encoder, OF_CATALOGS, &self.catalogs)?;
+        encode_each(&mut encoder, OF_FOLLOWERS, &self.followers)?;
         encode_each(
             &mut encoder,
             &[("checkpoints", "Checkpoints in the list", |&number| level(number))],

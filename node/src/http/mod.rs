@@ -9,10 +9,12 @@ mod listener;
 mod metrics;
 mod openapi;
 mod pace;
+mod readable;
 mod reload;
+mod serving;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, RawPathParams, State};
 use axum::http::request::Parts;
@@ -21,7 +23,7 @@ use axum::response::{IntoResponse, IntoResponseParts, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use embank_api::request::WriteKind;
-use embank_api::wire::{EPOCH_HEADER, PROBLEM, RETRY_KEY_HEADER, SHARD_HEADER};
+use embank_api::wire::{EPOCH_HEADER, PROBLEM, RETRY_KEY_HEADER, SHARD_HEADER, SHARDS_HEADER};
 use embank_api::{Code, Context, Error, Result, ensure};
 use embank_client::route::Guards;
 use serde_json::json;
@@ -30,35 +32,41 @@ pub use access::{Access, Tokens};
 use access::{Role, require};
 pub use budget::Budget;
 pub use listener::{Listener, Tls};
+pub use serving::Followers;
 
 use crate::Table;
+use crate::reshard::Member;
 
 const MAX_RETRY_KEY_BYTES: usize = 256;
 
 pub struct App {
-    /// A table is listed from the start, and set once it is open.
-    pub tables: BTreeMap<String, OnceLock<Arc<Table>>>,
+    /// A table is listed from the start, before it is open.
+    pub members: BTreeMap<String, Arc<Member>>,
+    pub followers: Followers,
     access: Access,
     budget: Budget,
     requests: metrics::Requests,
 }
 
 impl App {
-    pub fn new(names: impl Iterator<Item = String>, access: Access, budget: Budget) -> Self {
-        Self {
-            tables: names.map(|name| (name, OnceLock::new())).collect(),
-            access,
-            budget,
-            requests: Default::default(),
+    pub fn new(
+        members: BTreeMap<String, Arc<Member>>,
+        followers: Followers,
+        access: Access,
+        budget: Budget,
+    ) -> Self {
+        Self { members, followers, access, budget, requests: Default::default() }
+    }
+
+    fn member(&self, name: &str) -> Result<&Arc<Member>> {
+        if self.followers.has(name) {
+            return Err(embank_client::replicas::read_only(name));
         }
+        self.members.get(name).ok_or_else(|| Code::NotFound.error(format!("there is no table {name:?}")))
     }
 
     fn table(&self, name: &str) -> Result<Arc<Table>> {
-        let table = self
-            .tables
-            .get(name)
-            .ok_or_else(|| Code::NotFound.error(format!("there is no table {name:?}")))?;
-        table.get().cloned().ok_or_else(|| Code::Unavailable.error(format!("table {name} is still opening")))
+        self.member(name)?.table()
     }
 }
 
@@ -82,6 +90,7 @@ fn router(app: Arc<App>) -> Router {
         .route("/metrics", get(metrics::serve))
         .route("/v1/tables/{table}/lookup", post(data::lookup))
         .route("/v1/tables/{table}/prefetch", post(data::prefetch))
+        .merge(serving::read_routes())
         .merge(admin::read_routes());
     let write_routes = Router::new()
         .route("/v1/tables/{table}/put", write(WriteKind::Put))
@@ -105,8 +114,8 @@ fn router(app: Arc<App>) -> Router {
 async fn ready(State(app): State<Arc<App>>) -> Reply {
     // This route takes no token, so it names no table.
     let is_ready =
-        app.tables.keys().all(|name| app.table(name).is_ok_and(|table| table.check_sound().is_ok()));
-    is_ready
+        app.members.keys().all(|name| app.table(name).is_ok_and(|table| table.check_sound().is_ok()));
+    (is_ready && app.followers.iter().all(|follower| follower.is_ready()))
         .then(|| Json(json!({"status": "ok"})).into_response())
         .ok_or(Problem(Code::Unavailable.error("not ready")))
 }
@@ -182,6 +191,10 @@ impl FromRequestParts<Arc<App>> for Target {
         let table = app.table(path.next().unwrap_or_default())?;
         let seen_epoch = parse_header(parts, EPOCH_HEADER)?;
         let (item, shard) = (path.next().unwrap_or_default().to_owned(), parse_header(parts, SHARD_HEADER)?);
+        let (has, assumed) = (table.spec().shards, parse_header::<u32>(parts, SHARDS_HEADER)?);
+        if let Some(assumed) = assumed.filter(|&assumed| assumed != has) {
+            return Err(Code::WrongShard.error(format!("the table has {has} shards, not {assumed}")).into());
+        }
         // A client's first epoch must be the whole table's. Peers and routing clients aren't told theirs here.
         if seen_epoch.is_none() && shard.is_none() && item.is_empty() {
             table.meet_peers().await;

@@ -1,15 +1,15 @@
 //! One shard's part of each checkpoint, on its disk and in the bucket.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use embank_api::checkpoint::{CheckpointId, RowsQuery, StoredFile};
+use embank_api::checkpoint::{CheckpointId, CheckpointManifest, RowsQuery, StoredFile};
 use embank_api::request::Import;
 use embank_api::status::{Transfer, Work};
 use embank_api::{Code, Error, Result, ensure};
-use embank_engine::{Shelf, SnapshotReader, durable};
+use embank_engine::{Shelf, SnapshotReader, Stamp, durable};
 use parking_lot::Mutex;
 use tokio::task::block_in_place;
 
@@ -23,7 +23,7 @@ const READER_LIFETIME: Duration = Duration::from_secs(5 * 60);
 const MOST_READERS: usize = 2;
 
 pub struct Copies {
-    shard: u32,
+    stamp: Stamp,
     pub shelf: Shelf,
     scratch: PathBuf,
     /// The bucket in the spec, and the table's folder in it, which is known once the shards have met.
@@ -42,10 +42,10 @@ struct OpenReader {
 }
 
 impl Copies {
-    pub fn new(shard: u32, shelf: Shelf, scratch: PathBuf, store: Option<Bucket>) -> Self {
+    pub fn new(stamp: Stamp, shelf: Shelf, scratch: PathBuf, store: Option<Bucket>) -> Self {
         let (tags, bucket) = (Mutex::new(shelf.recall(TAGS)), OnceLock::new());
         Self {
-            shard,
+            stamp,
             shelf,
             scratch,
             store,
@@ -78,7 +78,7 @@ impl Copies {
 
     pub fn transfers(&self) -> Vec<Transfer> {
         let report = |(work, progress): &(Work, Progress)| Transfer {
-            shard: self.shard,
+            shard: self.stamp.shard(),
             work: *work,
             done_bytes: progress.done_bytes(),
             total_bytes: progress.total_bytes(),
@@ -90,10 +90,24 @@ impl Copies {
         block_in_place(|| Ok(self.shelf.contents(id)?.files))
     }
 
-    async fn uploaded_files(&self, id: &CheckpointId) -> Result<Vec<StoredFile>> {
+    async fn manifest(&self, id: &CheckpointId) -> Result<CheckpointManifest> {
         let bucket = self.bucket()?;
-        let files = patiently(|| bucket.manifest(id)).await?.shards.into_iter().nth(self.shard as usize);
-        files.ok_or_else(|| Code::Corrupt.error(format!("checkpoint {id} has no shard {}", self.shard)))
+        patiently(|| bucket.manifest(id)).await
+    }
+
+    /// Makes `to` this shard's snapshot of a checkpoint, which may be from before a move.
+    async fn download(&self, manifest: &CheckpointManifest, to: &Path, progress: &Progress) -> Result<()> {
+        let (bucket, stamp) = (self.bucket()?, self.stamp.clone());
+        if manifest.shards.len() == stamp.shards() as usize {
+            let files = &manifest.shards[stamp.shard() as usize];
+            progress.expect(StoredFile::total_bytes(files));
+            return bucket.download(files, to, progress).await;
+        }
+        let (folder, to) = (to.with_added_extension("parts"), to.to_owned());
+        block_in_place(|| durable::remove(&folder))?;
+        let parts = bucket.download_parts(manifest, &stamp, &folder, progress).await?;
+        // In place, so that it can't outlast the lock of a caller that hangs up.
+        block_in_place(|| stamp.assemble(&parts, &to, &|_| Ok(())).and(durable::remove(&folder)))
     }
 
     fn save_tags(&self) {
@@ -128,13 +142,12 @@ impl Copies {
                 if error.code != Code::NotFound {
                     tracing::warn!("checkpoint {id} comes from the bucket instead: {error}");
                 }
-                let files = self.uploaded_files(id).await.map_err(|other| match other.code {
+                let manifest = self.manifest(id).await.map_err(|other| match other.code {
                     Code::NotFound if error.code != Code::NotFound => error,
                     _ => other,
                 })?;
-                let progress = self.begin(Work::Restore, StoredFile::total_bytes(&files));
-                let outcome = self.bucket()?.download(&files, &self.shelf.staged(id), &progress).await;
-                self.distrust_after(outcome)
+                let progress = self.begin(Work::Restore, 0);
+                self.distrust_after(self.download(&manifest, &self.shelf.staged(id), &progress).await)
             }
             outcome => outcome,
         }
@@ -155,7 +168,10 @@ impl Copies {
         // A shard that came back from the bucket has none of its earlier local copies.
         let local = local && (!uploaded || self.shelf.path(id).exists());
         let local_bytes = if local { StoredFile::total_bytes(&self.local_files(id)?) } else { 0 };
-        let files = if uploaded { self.uploaded_files(id).await? } else { Vec::new() };
+        // One from before a move has another number of parts, which the shards deal out.
+        let parts = if uploaded { self.manifest(id).await?.shards } else { Vec::new() };
+        let own = parts.into_iter().skip(self.stamp.shard() as usize).step_by(self.stamp.shards() as usize);
+        let files: Vec<_> = own.flatten().collect();
         let progress = self.begin(Work::Verify, 2 * local_bytes + StoredFile::total_bytes(&files));
         let bucket_bytes =
             if uploaded { self.distrust_after(self.bucket()?.check(&files, &progress).await)? } else { 0 };
@@ -197,9 +213,9 @@ impl Copies {
         if local.exists() || self.store.is_none() {
             return block_in_place(|| SnapshotReader::open(&local));
         }
-        let (files, folder) = (self.uploaded_files(id).await?, self.scratch.join(id.as_str()));
+        let (manifest, folder) = (self.manifest(id).await?, self.scratch.join(id.as_str()));
         block_in_place(|| durable::remove(&self.scratch))?;
-        self.bucket()?.download(&files, &folder, &Progress::default()).await?;
+        self.download(&manifest, &folder, &Progress::default()).await?;
         block_in_place(|| {
             let reader = SnapshotReader::open(&folder);
             durable::remove(&self.scratch).and(reader)

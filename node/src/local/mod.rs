@@ -14,6 +14,7 @@ use crate::bucket::Bucket;
 use crate::effort::Progress;
 use crate::place::{Membership, Order, PeerRequest, Report, Size, Wanted};
 use copies::Copies;
+pub use slot::Access;
 use slot::Slot;
 
 pub struct LocalShard {
@@ -26,7 +27,7 @@ pub struct LocalShard {
 impl LocalShard {
     /// `bucket` is the one in the spec, above the table's own folder.
     pub fn open(folder: Folder, config: ShardConfig, bucket: Option<Bucket>) -> Result<Self> {
-        let copies = Copies::new(config.shard, folder.shelf().clone(), folder.downloads(), bucket);
+        let copies = Copies::new(folder.stamp(), folder.shelf().clone(), folder.downloads(), bucket);
         Ok(Self { slot: Slot::open(folder, config)?, copies, staging: Default::default() })
     }
 
@@ -52,6 +53,8 @@ impl LocalShard {
             Order::Cut(id, epoch) => json!(block_in_place(|| slot.admit(*epoch)?.begin_checkpoint(id))?),
             Order::Finish(id) => {
                 block_in_place(|| slot.shard()?.local_checkpoint(id))?;
+                // It may be the checkpoint that a move is made from.
+                block_in_place(|| if slot.is_frozen() { slot.shard()?.bequeath_keys(id) } else { Ok(()) })?;
                 let (shelf, id) = (copies.shelf.clone(), id.clone());
                 let sealed = Progress::default().aside(move |tick| shelf.seal(&id, tick)).await?;
                 json!(Size { rows: sealed.rows, bytes: StoredFile::total_bytes(&sealed.files) })
@@ -77,6 +80,11 @@ impl LocalShard {
                 json!(slot.past()?.knowledge)
             }
         })
+    }
+
+    pub async fn retire(&self) {
+        let _staging = self.staging.lock().await;
+        block_in_place(|| self.slot.retire());
     }
 
     fn keep(&self, wanted: &Wanted) -> Result<()> {

@@ -1,16 +1,30 @@
-//! Holds a shard open, or closed for the moment of a restore.
+//! Holds a shard open, or closed for the moment of a restore, and restricts it during a move.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
+use embank_api::request::Write;
 use embank_api::status::Knowledge;
 use embank_api::{Code, Error, Result, ensure};
+use embank_client::route::Guards;
 use embank_engine::{Folder, Past, Restoration, Shard, ShardConfig};
 use parking_lot::RwLock;
 
 pub struct Slot {
     config: ShardConfig,
     content: RwLock<Content>,
+    /// Every write holds this until it is durable.
+    takes_writes: RwLock<bool>,
+    takes_lookups: AtomicBool,
+}
+
+/// What clients may do.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Access {
+    Everything,
+    Lookups,
+    Nothing,
 }
 
 #[derive(Clone)]
@@ -20,20 +34,34 @@ enum Content {
     /// On its way from one of those to the other.
     Changing,
     Broken(Error),
+    /// Shards of another count have taken its place.
+    Retired,
+}
+
+impl Content {
+    fn open(folder: Folder, config: &ShardConfig) -> Result<Self> {
+        let shard = Shard::open_in(folder, config.clone())?;
+        shard.folder().load_inherited_keys().map(|()| Self::Open(Arc::new(shard)))
+    }
+}
+
+fn moving() -> Error {
+    Code::Unavailable.error("the table is moving to another number of shards")
 }
 
 impl Slot {
     pub fn open(folder: Folder, config: ShardConfig) -> Result<Self> {
         let content = match folder.held_for() {
             Some(_) => Content::Held(Arc::new(folder)),
-            None => Content::Open(Arc::new(Shard::open_in(folder, config.clone())?)),
+            None => Content::open(folder, &config)?,
         };
-        Ok(Self { config, content: RwLock::new(content) })
+        Ok(Self { config, content: content.into(), takes_writes: true.into(), takes_lookups: true.into() })
     }
 
     fn refusal(&self, content: &Content) -> Error {
         match content {
             Content::Broken(error) => error.clone(),
+            Content::Retired => moving(),
             _ => Code::Unavailable.error(format!("shard {} is being restored", self.config.shard)),
         }
     }
@@ -48,7 +76,33 @@ impl Slot {
 
     /// As [`Self::shard`], for a client that last saw this epoch.
     pub fn admit(&self, seen: Option<u64>) -> Result<Arc<Shard>> {
+        self.takes_lookups.load(SeqCst).then_some(()).ok_or_else(moving)?;
         self.shard().and_then(|shard| shard.epoch().admit(seen).map(|()| shard))
+    }
+
+    pub fn write(&self, write: &Write, guards: Guards) -> Result<()> {
+        let takes_writes = self.takes_writes.read();
+        takes_writes.then_some(()).ok_or_else(moving)?;
+        self.admit(guards.epoch)?.write_rest(write, guards.retry_key)
+    }
+
+    /// Waits for the writes in flight.
+    pub fn restrict(&self, access: Access) {
+        *self.takes_writes.write() = access == Access::Everything;
+        self.takes_lookups.store(access != Access::Nothing, SeqCst);
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        !*self.takes_writes.read()
+    }
+
+    pub fn retire(&self) {
+        let before = std::mem::replace(&mut *self.content.write(), Content::Retired);
+        match before {
+            Content::Open(shard) => drop(into_sole(shard)),
+            Content::Held(folder) => drop(into_sole(folder)),
+            _ => {}
+        }
     }
 
     pub fn with_folder<T>(&self, read: impl FnOnce(&Folder) -> T) -> Result<T> {
@@ -87,7 +141,7 @@ impl Slot {
         match &*self.content.read() {
             Content::Open(shard) => shard.check_sound(),
             Content::Broken(error) => Err(error.clone()),
-            Content::Held(_) | Content::Changing => Ok(()),
+            Content::Held(_) | Content::Changing | Content::Retired => Ok(()),
         }
     }
 
@@ -111,9 +165,7 @@ impl Slot {
             folder.switch(restoration, known)
         })??;
         self.change(|content| match content {
-            Content::Held(folder) => {
-                Ok(Content::Open(Arc::new(Shard::open_in(into_sole(folder), self.config.clone())?)))
-            }
+            Content::Held(folder) => Content::open(into_sole(folder), &self.config),
             other => Ok(other),
         })
     }

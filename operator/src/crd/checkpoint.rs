@@ -1,6 +1,7 @@
 //! The `EmbeddingCheckpoint` as the API server stores it.
 
 use embank_api::checkpoint::Checkpoint;
+use embank_api::follow::Version;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
@@ -62,7 +63,7 @@ pub enum Phase {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct CheckpointSummary {
-    /// What `restoreFrom.checkpoint` takes.
+    /// What `restoreFrom.checkpoint` and `follow.checkpoint` take.
     pub id: String,
     /// When it was asked for.
     pub created_at: Time,
@@ -82,8 +83,6 @@ pub struct CheckpointSummary {
 
 impl From<&Checkpoint> for CheckpointSummary {
     fn from(checkpoint: &Checkpoint) -> Self {
-        // Kubernetes has no unsigned integers, and would refuse the whole status over one.
-        let signed = |number: Option<u64>| number?.try_into().ok();
         Self {
             id: checkpoint.id.to_string(),
             created_at: time(checkpoint.created_at.as_second()),
@@ -93,4 +92,22 @@ impl From<&Checkpoint> for CheckpointSummary {
             url: checkpoint.url.clone(),
         }
     }
+}
+
+impl From<&Version> for CheckpointSummary {
+    fn from(version: &Version) -> Self {
+        Self {
+            id: version.id.to_string(),
+            created_at: time(version.created_at.as_second()),
+            name: version.name.clone(),
+            step: signed(version.step),
+            rows: signed(Some(version.rows)),
+            url: None,
+        }
+    }
+}
+
+/// Kubernetes has no unsigned integers, and would refuse the whole status over one.
+fn signed(number: Option<u64>) -> Option<i64> {
+    number?.try_into().ok()
 }

@@ -13,7 +13,7 @@ use kube::CustomResourceExt;
 
 pub use checkpoint::{CheckpointStatus, CheckpointSummary, EmbeddingCheckpoint, Phase};
 pub use reference::reference;
-pub use table::{EmbeddingTable, TableStatus};
+pub use table::{EmbeddingTable, ReshardingStatus, TableStatus};
 
 /// As (name, type, path, shown only with `-o wide`).
 type Column = (&'static str, &'static str, &'static str, bool);
@@ -23,11 +23,13 @@ const MESSAGE: Column = ("Message", "string", r#".status.conditions[?(@.type=="R
 const TABLE_COLUMNS: &[Column] = &[
     ("Dimension", "integer", ".spec.dimension", false),
     ("Shards", "integer", ".spec.shards", false),
+    ("Replicas", "integer", ".spec.replicas", true),
     ("Up", "integer", ".status.readyShards", false),
     ("Ready", "string", r#".status.conditions[?(@.type=="Ready")].status"#, false),
     ("Reason", "string", r#".status.conditions[?(@.type=="Ready")].reason"#, false),
     ("Degraded", "string", r#".status.conditions[?(@.type=="Degraded")].status"#, false),
     ("Last checkpoint", "date", ".status.lastCheckpoint.createdAt", false),
+    ("Version", "string", ".status.version.id", false),
     AGE,
     MESSAGE,
 ];
@@ -87,7 +89,7 @@ mod tests {
     #[test]
     fn fixed_fields_are_always_present() {
         let crd = serde_json::json!(definitions()[0]);
-        for (path, _) in rules::FIXED {
+        for path in rules::FIXED {
             let mut parent = &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
             for name in ["spec"].into_iter().chain(path.split('.')) {
                 let required = parent["required"].as_array().is_some_and(|all| all.contains(&name.into()));

@@ -4,9 +4,7 @@
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{JSONSchemaProps, ValidationRule};
 
 const ADVICE: &str = "; restore a checkpoint into a new table instead";
-/// As (field of the spec, advice).
-pub const FIXED: [(&str, &str); 5] =
-    [("dimension", ""), ("dtype", ""), ("initializer", ""), ("optimizer.type", ""), ("shards", ADVICE)];
+pub const FIXED: [&str; 4] = ["dimension", "dtype", "initializer", "optimizer.type"];
 
 pub fn for_table(root: &mut JSONSchemaProps) {
     // A StatefulSet adds 11 characters to its name, in a label of at most 63.
@@ -16,9 +14,12 @@ pub fn for_table(root: &mut JSONSchemaProps) {
         "self.metadata.name.matches('^[a-z][-a-z0-9]*$')",
         "a table's name must start with a letter and have no dots, since it names a Service",
     );
-    for (path, advice) in FIXED {
-        add(field(root, &format!("spec.{path}")), "self == oldSelf", &format!("{path} can't change{advice}"));
+    for path in FIXED {
+        add(field(root, &format!("spec.{path}")), "self == oldSelf", &format!("{path} can't change"));
     }
+    resharding(root);
+    following(root);
+    lifecycle(field(root, "spec"));
     storage(root);
     for tier in ["gpu", "memory", "ssd"] {
         let cache = field(root, &format!("spec.caches.{tier}"));
@@ -38,6 +39,61 @@ pub fn for_table(root: &mut JSONSchemaProps) {
 pub fn for_checkpoint(root: &mut JSONSchemaProps) {
     add(root, "self.metadata.name.size() <= 128", "a checkpoint's name may have at most 128 characters");
     add(field(root, "spec"), "self == oldSelf", "the spec can't change; create another EmbeddingCheckpoint");
+}
+
+fn resharding(root: &mut JSONSchemaProps) {
+    // Against the count in force, so that the bucket can't be taken from a move. The last line lets the
+    // status of a table that has none be written, whatever it says.
+    add(
+        root,
+        "has(self.spec.follow) || has(self.spec.checkpoints.objectStore) \
+         || self.spec.shards == (has(oldSelf.status) && has(oldSelf.status.shards) ? oldSelf.status.shards : oldSelf.spec.shards) \
+         || self.spec.shards == oldSelf.spec.shards && !has(oldSelf.spec.checkpoints.objectStore)",
+        "shards can't change without checkpoints.objectStore, since the rows move by way of a checkpoint in the bucket",
+    );
+}
+
+fn following(root: &mut JSONSchemaProps) {
+    add(
+        root,
+        "!has(self.spec.follow) || self.metadata.name.size() <= 50",
+        "a serving table's name may have at most 50 characters",
+    );
+    let spec = field(root, "spec");
+    add(
+        spec,
+        "has(self.follow) == has(oldSelf.follow)",
+        "follow can't be added or removed; create another table",
+    );
+    add(spec, "has(self.follow) || self.replicas == 1", "only a table with follow can have replicas");
+    add(spec, "has(self.follow) || self.dtype != 'int8'", "only a table with follow can have dtype int8");
+    // Each pod has the address of every other in its arguments.
+    add(spec, "self.shards * self.replicas <= 1024", "shards times replicas may be 1024 at most");
+    for path in ["restoreFrom", "checkpoints.schedule", "expireAfter", "admission"] {
+        add(
+            spec,
+            &format!("!has(self.follow) || !has(self.{path})"),
+            &format!("a table with follow can't have {path}, since its rows all come from its source"),
+        );
+    }
+    object_store(field(spec, "follow.objectStore"));
+    let pin = field(spec, "follow.checkpoint");
+    (pin.min_length, pin.max_length) = (Some(1), Some(128));
+}
+
+fn lifecycle(spec: &mut JSONSchemaProps) {
+    // The schema's own pattern would be the whole message.
+    let period = field(spec, "expireAfter");
+    let pattern = period.pattern.take().expect("a period has a pattern");
+    period.max_length = Some(32);
+    add(
+        period,
+        &format!("self.matches('{pattern}')"),
+        "write a whole number and one unit, such as 30d, 12h or 90s",
+    );
+    let counts = field(spec, "admission.size");
+    size(counts);
+    add(counts, "!quantity(string(self)).isLessThan(quantity('16Ki'))", "the size must be at least 16Ki");
 }
 
 fn storage(root: &mut JSONSchemaProps) {

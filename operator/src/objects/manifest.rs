@@ -1,5 +1,7 @@
 use embank_api::Result;
+use embank_api::checkpoint::LATEST;
 use embank_api::manifest::{API_VERSION, KIND, to_yaml};
+use embank_api::spec::RestoreFrom;
 use k8s_openapi::api::core::v1::{ConfigMap, PodSpec};
 use serde_json::json;
 
@@ -9,8 +11,24 @@ use crate::table::Table;
 
 /// Left out of the manifest, so that editing them restarts no node without need.
 const KUBERNETES_ONLY: [&str; 5] = ["access", "deletionPolicy", "finalCheckpoint", "pod", "storage"];
+const PIN_OPTION: &str = "--pin-file=";
 /// A record outside the volumes that they had data.
 pub const CREATED_MARKER: &str = "created";
+/// Beside the manifest, like the pin, so that it changes without a roll.
+pub const SHARDS_KEY: &str = "shards";
+
+pub fn source_hash(source: &RestoreFrom) -> String {
+    short_hash(&json!([source.object_store.url, source.namespace, source.table, source.uid]).to_string())
+}
+
+/// One for each source, so that pods which still serve an earlier one keep their pin.
+fn pin_file(source: &RestoreFrom) -> String {
+    format!("checkpoint-{}", source_hash(source))
+}
+
+pub fn pin_argument(source: &RestoreFrom) -> String {
+    format!("{PIN_OPTION}{MANIFEST_DIR}/{}", pin_file(source))
+}
 
 /// What the nodes serve. Each version has a file of its own, so that a pod which a roll hasn't
 /// reached restarts with the one that it was made for.
@@ -24,6 +42,10 @@ pub fn manifest(table: &Table) -> Result<Manifest> {
     // Paths in the pod are ours to choose, and no other process shares the file.
     if let Some(ssd) = &mut spec.caches.ssd {
         (ssd.directory, ssd.read_only) = (ssd_directory(table).map(Into::into), false);
+    }
+    match &mut spec.follow {
+        Some(source) => source.checkpoint = LATEST.into(),
+        None => spec.shards = 1,
     }
     let mut spec = json!(spec);
     if let Some(fields) = spec.as_object_mut() {
@@ -45,8 +67,13 @@ pub fn config_map(
     let arguments =
         || users.iter().flat_map(|pod| &pod.containers).flat_map(|node| node.args.iter().flatten());
     let mut files = existing.and_then(|map| map.data.clone()).unwrap_or_default();
-    files.retain(|name, _| arguments().any(|argument| *argument == format!("{MANIFEST_DIR}/{name}")));
+    let paths = || arguments().map(|argument| argument.trim_start_matches(PIN_OPTION));
+    files.retain(|name, _| paths().any(|path| path == format!("{MANIFEST_DIR}/{name}")));
     files.insert(manifest.file_name, manifest.text);
+    files.extend([match &table.spec.follow {
+        Some(source) => (pin_file(source), source.checkpoint.clone()),
+        None => (SHARDS_KEY.into(), table.spec.shards.to_string()),
+    }]);
     files.extend(table.created.then(|| (CREATED_MARKER.into(), String::new())));
     ConfigMap { metadata: table.child(table.manifest_name()), data: Some(files), ..Default::default() }
 }

@@ -16,7 +16,7 @@ pub use pod::pod_template;
 pub use policies::{disruption_budget, network_policy};
 pub use resources::GPU;
 pub use services::{headless_service, service};
-pub use stateful_set::stateful_set;
+pub use stateful_set::{has_same_source, has_same_template, stateful_set};
 
 use embank_api::{Code, Context, Result};
 use k8s_openapi::api::core::v1::PodTemplateSpec;
@@ -52,13 +52,15 @@ mod tests {
     fn pods_roll_only_for_what_a_node_reads() {
         let pod = |spec, credentials| {
             let table = table(spec);
-            let mut template = pod_template(&table, &settings::example()).unwrap();
+            let mut template =
+                pod_template(&table, &table.pod_set(table.name()), &settings::example()).unwrap();
             set_fingerprint(&mut template, &json!(credentials));
             template
         };
         let plain = pod(json!({"dimension": 8}), "a");
         let elsewhere = json!({
             "dimension": 8,
+            "shards": 3,
             "deletionPolicy": "Delete",
             "finalCheckpoint": {"deadlineSeconds": 1},
             "storage": {"size": "1Ti"},
@@ -67,5 +69,11 @@ mod tests {
         assert_eq!(plain, pod(elsewhere, "a"));
         assert_ne!(plain, pod(json!({"dimension": 8, "checkpoints": {"keep": 3}}), "a"));
         assert_ne!(plain, pod(json!({"dimension": 8}), "b"));
+
+        let pinned = |checkpoint| {
+            let source = json!({"table": "t", "objectStore": {"url": "s3://b"}, "checkpoint": checkpoint});
+            pod(json!({"dimension": 8, "follow": source}), "a")
+        };
+        assert_eq!(pinned("latest"), pinned("step=7"));
     }
 }

@@ -9,7 +9,8 @@ use super::typed;
 use crate::settings::Settings;
 use crate::table::Table;
 
-/// A shard has no replica, so a drain always makes clients wait. This keeps it to one shard at a time.
+/// One pod at a time, and none while another is away. So a shard that has replicas keeps one, and
+/// elsewhere clients wait for only one shard.
 pub fn disruption_budget(table: &Table) -> PodDisruptionBudget {
     let spec = PodDisruptionBudgetSpec {
         selector: Some(table.label_selector()),

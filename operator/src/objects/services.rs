@@ -2,11 +2,12 @@ use embank_api::DEFAULT_PORT;
 use k8s_openapi::api::core::v1::{Service, ServicePort, ServiceSpec};
 
 use super::pod::PORT_NAME;
-use crate::table::Table;
+use crate::table::{PodSet, Table};
 
-/// Where clients first connect: any shard that is ready.
-pub fn service(table: &Table) -> Service {
-    Service { metadata: table.child(table.name()), spec: Some(spec(table)), ..Default::default() }
+/// Where clients first connect: any pod of the set that is ready.
+pub fn service(table: &Table, set: &PodSet) -> Service {
+    let spec = ServiceSpec { selector: Some(table.set_selector(set)), ..spec(table) };
+    Service { metadata: table.child(table.name()), spec: Some(spec), ..Default::default() }
 }
 
 /// Gives each pod an address, also before it is ready, so that a restart is a retry and not a

@@ -42,10 +42,12 @@ pub fn of_pod(table: &Table) -> Result<(Vec<Volume>, Vec<VolumeMount>)> {
         (TLS_DIR, Volume { secret: secret(table.tls_secret_name(), TLS_FILES), ..named("tls") }),
         (TOKEN_DIR, Volume { secret: secret(table.tokens_secret_name(), TOKENS), ..named("tokens") }),
     ];
+    let plan = Plan::of(&table.spec)?;
     // It goes with its pod: a claim that stayed would tie the shard to one machine, for a mere cache.
-    if let Some((class, layout)) = ssd_class(table).zip(Plan::of(&table.spec)?.ssd) {
+    if let Some((class, layout)) = ssd_class(table).zip(plan.ssd) {
+        let bytes = plan.versions * layout.file_bytes();
         // The file system takes some of a volume.
-        let size = whole_mebibytes(layout.file_bytes() + layout.file_bytes() / 10 + (64 << 20));
+        let size = whole_mebibytes(bytes + bytes / 10 + (64 << 20));
         let template = PersistentVolumeClaimTemplate {
             metadata: Some(ObjectMeta { labels: Some(table.labels()), ..Default::default() }),
             spec: claim_spec(size, Some(class.clone())),

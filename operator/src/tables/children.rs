@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use embank_api::manifest::KIND;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::ResourceExt;
 use kube::api::{DeleteParams, Preconditions};
 
 use crate::cluster::{Cluster, Object};
 use crate::problem::{Halt, Reason};
-use crate::table::{Table, UID_LABEL};
+use crate::table::{PodSet, Table, UID_LABEL};
 
 pub struct Children<'a> {
     pub cluster: &'a Cluster,
@@ -45,9 +45,17 @@ impl Children<'_> {
         found.filter(|object| object.labels().get(UID_LABEL) == Some(&self.table.identity.uid))
     }
 
-    /// One entry for each shard.
-    pub fn pods(&self) -> Vec<Option<Arc<Pod>>> {
-        (0..self.table.spec.shards).map(|shard| self.cached(&self.table.pod_name(shard))).collect()
+    /// In order, with an entry for each that should exist.
+    pub fn pods(&self, set: &PodSet) -> Vec<Option<Arc<Pod>>> {
+        set.pod_names().map(|name| self.cached(&name)).collect()
+    }
+
+    /// Also those whose pods have gone.
+    pub fn data_claims(&self) -> Vec<Arc<PersistentVolumeClaim>> {
+        let start = self.table.data_claim_name("");
+        let all = self.cluster.store::<PersistentVolumeClaim>().state().into_iter();
+        let named = all.filter(|claim| claim.name_any().starts_with(&start));
+        named.filter(|claim| claim.labels().get(UID_LABEL) == Some(&self.table.identity.uid)).collect()
     }
 
     pub async fn apply<K: Object>(&self, desired: K) -> Result<(), Halt> {

@@ -10,6 +10,7 @@ use super::Children;
 use crate::certificates::Certificate;
 use crate::objects::secrets::{self, CA_CERTIFICATE, CA_KEY, SERVER_CERTIFICATE, TLS_FILES, TOKENS};
 use crate::problem::{Halt, Problem, Reason};
+use crate::table::PodSet;
 
 pub struct Credentials {
     /// What a node reads only when it starts. It follows certificates and clients' tokens by itself.
@@ -20,13 +21,17 @@ pub struct Credentials {
 pub async fn ensure(children: &Children<'_>, now: Timestamp) -> Result<Credentials, Halt> {
     let Children { cluster, table } = *children;
     let spec = &table.spec;
-    let uploads = spec.checkpoints.object_store.as_ref().and_then(|store| store.credentials_secret.as_ref());
-    let bucket_keys = match uploads {
-        Some(name) => {
-            brought(children, name, "checkpoints.objectStore.credentialsSecret", &[]).await?.data.clone()
+    let stores = [
+        ("checkpoints", spec.checkpoints.object_store.as_ref()),
+        ("follow", spec.follow.as_ref().map(|source| &source.object_store)),
+    ];
+    let mut bucket_keys = Vec::new();
+    for (field, store) in stores {
+        if let Some(name) = store.and_then(|store| store.credentials_secret.as_ref()) {
+            let field = format!("{field}.objectStore.credentialsSecret");
+            bucket_keys.push(brought(children, name, &field, &[]).await?.data.clone());
         }
-        None => None,
-    };
+    }
     let source = spec.restore_from.as_ref().filter(|_| !table.created);
     if let Some(name) = source.and_then(|source| source.object_store.credentials_secret.as_ref()) {
         brought(children, name, "restoreFrom.objectStore.credentialsSecret", &[]).await?;
@@ -83,7 +88,9 @@ fn check_certificate(children: &Children, tls: &Secret, now: Timestamp) -> Resul
     let place = format!("{SERVER_CERTIFICATE} of Secret {}", table.tls_secret_name());
     let invalid = |error: embank_api::Error| Reason::InvalidSecret.because(error.within(&place).message);
     let certificate = Certificate::parse(secrets::text(tls, SERVER_CERTIFICATE)).map_err(invalid)?;
-    let mut hosts = (0..table.spec.shards).map(|shard| table.shard_host(shard)).chain([table.service_host()]);
+    let sets = Vec::from_iter(table.set_names().into_iter().map(|name| table.pod_set(name)));
+    let pods = sets.iter().flat_map(PodSet::pod_names);
+    let mut hosts = pods.map(|pod| table.pod_host(&pod)).chain([table.service_host()]);
     hosts.try_for_each(|host| certificate.check_names(&host)).map_err(invalid)?;
     if certificate.ends < now {
         return Err(Reason::InvalidSecret.because(format!("{place} expired at {}", certificate.ends)));

@@ -10,15 +10,15 @@ use embank_api::checkpoint::{CheckpointRequest, CheckpointState};
 use embank_api::spec::DeletionPolicy;
 use embank_api::{Code, Result};
 use k8s_openapi::api::apps::v1::StatefulSet;
-use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim};
+use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
-use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
+use kube::api::{Patch, PatchParams, PostParams};
 use kube::runtime::controller::Action;
 use kube::runtime::events::EventType::{Normal, Warning};
 use serde_json::json;
 
-use super::{Children, Findings, FirstShard, status, survey};
+use super::{Children, Findings, TableNode, status, survey, volumes};
 use crate::cluster::Cluster;
 use crate::crd::EmbeddingTable;
 use crate::problem::Reason;
@@ -30,8 +30,8 @@ const POLL_PERIOD: Duration = Duration::from_secs(2);
 /// A checkpoint that fails at once mustn't be asked for at every poll.
 const RETRY_SECONDS: i64 = 30;
 
-fn has_bucket(resource: &EmbeddingTable) -> bool {
-    resource.spec.0["checkpoints"]["objectStore"].is_object()
+fn takes_final_checkpoint(resource: &EmbeddingTable) -> bool {
+    !resource.follows() && resource.spec.0["checkpoints"]["objectStore"].is_object()
 }
 
 fn has_finalizer(resource: &EmbeddingTable, name: &str) -> bool {
@@ -40,7 +40,8 @@ fn has_finalizer(resource: &EmbeddingTable, name: &str) -> bool {
 
 /// Gives a finalizer only to a table that needs one, so that the others can go without the operator.
 pub async fn prepare(resource: Arc<EmbeddingTable>, cluster: &Cluster) -> kube::Result<Arc<EmbeddingTable>> {
-    let needed = has_bucket(&resource) || resource.spec.0["deletionPolicy"] == json!(DeletionPolicy::Delete);
+    let needed = takes_final_checkpoint(&resource)
+        || resource.spec.0["deletionPolicy"] == json!(DeletionPolicy::Delete);
     if needed == has_finalizer(&resource, FINALIZER) {
         return Ok(resource);
     }
@@ -75,7 +76,7 @@ pub async fn finalize(resource: &EmbeddingTable, cluster: &Cluster) -> kube::Res
         match secure_data(resource, &children).await? {
             Next::Wait => return Ok(Action::requeue(POLL_PERIOD)),
             Next::FollowPolicy if table.spec.deletion_policy == DeletionPolicy::Delete => {
-                delete_claims(&children).await?
+                volumes::delete_except(&children, &[]).await?
             }
             Next::FollowPolicy | Next::KeepVolumes => {
                 let message = format!("the volumes stay, with the label {UID_LABEL}={}", table.identity.uid);
@@ -93,7 +94,7 @@ async fn secure_data(resource: &EmbeddingTable, children: &Children<'_>) -> kube
         return Ok(Next::KeepVolumes);
     }
     let skipped = resource.annotations().get(SKIP_ANNOTATION).is_some_and(|value| value == "true");
-    if skipped || !has_bucket(resource) {
+    if skipped || !takes_final_checkpoint(resource) {
         return Ok(Next::FollowPolicy);
     }
     // A foreground deletion removes the pods before anything can stop it. They are made again after it.
@@ -111,7 +112,7 @@ async fn secure_data(resource: &EmbeddingTable, children: &Children<'_>) -> kube
         return Ok(Next::KeepVolumes);
     }
     let deleted = resource.metadata.deletion_timestamp.as_ref().map(|time| time.0).unwrap_or_default();
-    let shard = FirstShard::connect(children).await;
+    let shard = TableNode::connect(children, &table.first_pod_name()).await;
     let outcome = cluster.errands.latest(resource, async move { final_checkpoint(shard?, deleted).await });
     let why = match outcome.unwrap_or_else(|| Err(Code::Unavailable.error("shard 0 hasn't answered yet"))) {
         Ok(message) => {
@@ -162,7 +163,7 @@ async fn is_namespace_terminating(children: &Children<'_>) -> bool {
 }
 
 /// Fails until the checkpoint is complete. It is found again by its name, so a restart loses nothing.
-async fn final_checkpoint(shard: FirstShard, deleted: Timestamp) -> Result<String> {
+async fn final_checkpoint(shard: TableNode, deleted: Timestamp) -> Result<String> {
     let waiting = |message: String| Err(Code::Unavailable.error(message));
     let all = shard.checkpoints().await?;
     let name = Some(deleted.strftime("final-%Y%m%d-%H%M%S").to_string());
@@ -180,19 +181,4 @@ async fn final_checkpoint(shard: FirstShard, deleted: Timestamp) -> Result<Strin
         (None, Some(error)) => waiting(error),
         (None, None) => waiting(format!("checkpoint {} isn't in the bucket yet", checkpoint.id)),
     }
-}
-
-/// Also those of pods that scaling the StatefulSet by hand has made.
-async fn delete_claims(children: &Children<'_>) -> kube::Result<()> {
-    let table = children.table;
-    for claim in children.cluster.store::<PersistentVolumeClaim>().state() {
-        let name = claim.name_any();
-        let shard = name.rsplit('-').next().and_then(|ordinal| ordinal.parse().ok());
-        if shard.is_some_and(|shard| name == table.data_claim_name(shard))
-            && let Some(claim) = children.cached::<PersistentVolumeClaim>(&name)
-        {
-            children.delete_unless_changed(&*claim, DeleteParams::background()).await?;
-        }
-    }
-    Ok(())
 }

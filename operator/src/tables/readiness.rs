@@ -10,7 +10,7 @@ use kube::ResourceExt;
 
 use crate::objects::GPU;
 use crate::problem::{Problem, Reason};
-use crate::table::Table;
+use crate::table::{PodSet, Table};
 
 /// Every new claim is unbound for a while, and that is no fault.
 const BINDING_SECONDS: i64 = 30;
@@ -21,33 +21,46 @@ const CREATING_SECONDS: i64 = 600;
 
 /// Judges by the pods themselves, since a StatefulSet's counts lag behind them.
 pub fn assess(
-    table: &Table,
     set: &StatefulSet,
     pods: &[Option<Arc<Pod>>],
     absent_for: Duration,
     claim: impl Fn(&str) -> Option<Arc<PersistentVolumeClaim>>,
     now: Timestamp,
 ) -> Result<(), Problem> {
-    let problems = (0..).zip(pods).filter_map(|(shard, pod)| {
+    let named = PodSet::of(set);
+    let problems = (0..).zip(pods).filter_map(|(index, pod)| {
         let (reason, state) = match pod {
             Some(pod) => assess_pod(pod, wanted_revision(set), &claim, now)?,
             None => (
                 if absent_for < LONGEST_ABSENCE { Reason::Starting } else { Reason::CannotStart },
-                format!("doesn't exist; if that lasts, see the events of StatefulSet {}", table.name()),
+                format!("doesn't exist; if that lasts, see the events of StatefulSet {}", named.name),
             ),
         };
         let serves = pod.as_deref().is_some_and(is_ready);
-        Some((serves, reason.because(format!("pod {} {state}", table.pod_name(shard)))))
+        Some((serves, reason.because(format!("pod {} {state}", named.pod_name(index)))))
     });
     // A fault, or else a shard that is away, explains why the other pods wait.
     if let Some((_, worst)) = problems.min_by_key(|(serves, problem)| (!problem.reason.is_fault(), *serves)) {
         return Err(worst);
     }
-    let settled = set.status.as_ref().and_then(|status| status.available_replicas).unwrap_or(0);
-    if settled < table.spec.shards.cast_signed() {
+    if !is_in_service(set, pods) {
         return Err(Reason::Starting.because("the pods are ready, and are being added to the Service"));
     }
     Ok(())
+}
+
+fn is_in_service(set: &StatefulSet, pods: &[Option<Arc<Pod>>]) -> bool {
+    set.status.as_ref().and_then(|status| status.available_replicas).unwrap_or(0) as usize >= pods.len()
+}
+
+/// How many shards have a pod that is ready.
+pub fn ready_shards(table: &Table, set: &PodSet, pods: &[Option<Arc<Pod>>]) -> u32 {
+    let copies = if table.follows { pods.len() } else { 1 };
+    let has_ready_pod = |shard: &u32| {
+        let replicas = pods.iter().skip(*shard as usize).step_by(set.shards as usize).take(copies);
+        replicas.flatten().any(|pod| is_ready(pod))
+    };
+    (0..set.shards).filter(has_ready_pod).count() as u32
 }
 
 fn assess_pod(
@@ -140,9 +153,18 @@ fn last_words(exit: &ContainerStateTerminated) -> Option<String> {
 /// Pods that have an old spec and serve nothing. A StatefulSet replaces them only after the higher
 /// ones are ready, which may be never: in a restore, those wait for shard 0.
 pub fn stranded<'a>(set: &StatefulSet, pods: &'a [Option<Arc<Pod>>]) -> Vec<&'a Pod> {
-    let Some(revision) = wanted_revision(set) else { return Vec::new() };
-    let outdated = pods.iter().filter_map(Option::as_deref).filter(|pod| revision_of(pod) != Some(revision));
-    outdated.filter(|pod| !is_ready(pod) && pod.metadata.deletion_timestamp.is_none()).collect()
+    outdated(set, pods).filter(|pod| !is_ready(pod) && pod.metadata.deletion_timestamp.is_none()).collect()
+}
+
+/// The pod to replace next, in a set that doesn't roll by itself. There is none while any is away.
+pub fn next_to_roll<'a>(set: &StatefulSet, pods: &'a [Option<Arc<Pod>>]) -> Option<&'a Pod> {
+    let is_whole = pods.iter().all(|pod| pod.as_deref().is_some_and(is_ready)) && is_in_service(set, pods);
+    outdated(set, pods).last().filter(|_| is_whole)
+}
+
+fn outdated<'a>(set: &StatefulSet, pods: &'a [Option<Arc<Pod>>]) -> impl Iterator<Item = &'a Pod> {
+    let wanted = wanted_revision(set);
+    pods.iter().filter_map(Option::as_deref).filter(move |pod| wanted.is_some() && revision_of(pod) != wanted)
 }
 
 /// Unknown until the StatefulSet's controller has seen its latest spec.
@@ -161,6 +183,13 @@ pub fn is_ready(pod: &Pod) -> bool {
         && condition(pod, "Ready").is_some_and(|ready| ready.status == "True")
 }
 
+/// Whether its node may answer, ready or not.
+pub fn is_running(pod: &Pod) -> bool {
+    let mut containers = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+    pod.metadata.deletion_timestamp.is_none()
+        && containers.any(|container| container.state.as_ref().is_some_and(|state| state.running.is_some()))
+}
+
 fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
     pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
 }
@@ -170,7 +199,7 @@ mod tests {
     use serde_json::{Value, from_value, json};
 
     use super::*;
-    use crate::table::tests::table;
+    use crate::table::tests::{serving, table};
 
     fn pod(revision: &str, status: Value) -> Option<Arc<Pod>> {
         let metadata = json!({"name": "movies-1", "labels": {"controller-revision-hash": revision}});
@@ -184,19 +213,11 @@ mod tests {
 
     fn set_at(observed_generation: i64, available: i32) -> StatefulSet {
         let status = json!({"observedGeneration": observed_generation, "updateRevision": "new", "availableReplicas": available});
-        from_value(json!({"metadata": {"generation": 2}, "status": status})).unwrap()
+        from_value(json!({"metadata": {"name": "movies", "generation": 2}, "status": status})).unwrap()
     }
 
     fn problem(set: StatefulSet, pods: &[Option<Arc<Pod>>]) -> Option<Problem> {
-        assess(
-            &table(json!({"dimension": 8, "shards": 2})),
-            &set,
-            pods,
-            Duration::ZERO,
-            |_| None,
-            Timestamp::now(),
-        )
-        .err()
+        assess(&set, pods, Duration::ZERO, |_| None, Timestamp::now()).err()
     }
 
     #[test]
@@ -204,6 +225,25 @@ mod tests {
         let pods = [pod("old", json!({})), pod("old", ready()), pod("new", json!({}))];
         assert_eq!(stranded(&set_at(2, 1), &pods), [pods[0].as_deref().unwrap()]);
         assert!(stranded(&set_at(1, 1), &pods).is_empty());
+    }
+
+    #[test]
+    fn a_roll_takes_no_pod_while_another_is_away() {
+        let next = |available, lowest| {
+            let pods = [lowest, pod("old", ready()), pod("new", ready())];
+            next_to_roll(&set_at(2, available), &pods)
+                .map(|next| std::ptr::eq(next, pods[1].as_deref().unwrap()))
+        };
+        assert_eq!(next(3, pod("old", ready())), Some(true));
+        assert_eq!([next(2, pod("old", ready())), next(3, pod("old", json!({}))), next(3, None)], [None; 3]);
+    }
+
+    #[test]
+    fn a_replica_stands_in_for_its_shard_but_a_spare_does_not() {
+        let (set, pods) =
+            (PodSet { name: "movies".into(), shards: 2, pods: 4 }, [None, None, pod("new", ready()), None]);
+        assert_eq!(ready_shards(&serving(json!({})), &set, &pods), 1);
+        assert_eq!(ready_shards(&table(json!({"dimension": 8})), &set, &pods), 0);
     }
 
     #[test]
@@ -218,8 +258,8 @@ mod tests {
 
     #[test]
     fn a_pod_that_a_roll_cannot_make_is_named() {
-        let (table, pods) = (table(json!({"dimension": 8, "shards": 2})), [pod("old", ready()), None]);
-        let found = assess(&table, &set_at(2, 1), &pods, LONGEST_ABSENCE, |_| None, Timestamp::now());
+        let pods = [pod("old", ready()), None];
+        let found = assess(&set_at(2, 1), &pods, LONGEST_ABSENCE, |_| None, Timestamp::now());
         assert_eq!(found.unwrap_err().reason, Reason::CannotStart);
         assert!(problem(set_at(2, 1), &pods).unwrap().message.starts_with("pod movies-1 doesn't exist"));
     }

@@ -8,7 +8,7 @@ use kube::runtime::events::EventType;
 
 use crate::cluster::Cluster;
 use crate::conditions::{Conditions, time};
-use crate::crd::{EmbeddingTable, TableStatus};
+use crate::crd::{CheckpointSummary, EmbeddingTable, ReshardingStatus, TableStatus};
 use crate::problem::{Problem, Reason};
 
 const READY: &str = "Ready";
@@ -21,6 +21,12 @@ pub struct Findings {
     pub not_ready: Option<Problem>,
     /// What is amiss or under way, but doesn't keep the table from serving.
     pub remarks: Vec<Problem>,
+    /// Whether the nodes are at something that they raise no event for, and that is worth a close watch.
+    pub is_changing: bool,
+    pub shards: Option<u32>,
+    pub resharding: Option<ReshardingStatus>,
+    pub version: Option<CheckpointSummary>,
+    pub following: Option<String>,
     pub ready_shards: u32,
     /// Whether every shard serves, whatever else is amiss.
     pub is_whole: bool,
@@ -29,26 +35,34 @@ pub struct Findings {
     pub checkpoints: Option<Vec<Checkpoint>>,
 }
 
+impl Findings {
+    /// Begins with what only the nodes can correct, since they may not answer.
+    pub fn known(resource: &EmbeddingTable) -> Self {
+        let TableStatus { shards, resharding, version, following, .. } =
+            resource.status.clone().unwrap_or_default();
+        Self { shards, resharding, version, following, ..Default::default() }
+    }
+}
+
+/// An event.
+type News = (EventType, String, String);
+
 pub async fn report(resource: &EmbeddingTable, findings: Findings, cluster: &Cluster) -> kube::Result<()> {
     let (status, news) = next(resource, findings, Timestamp::now());
     if resource.status.as_ref() != Some(&status) {
         cluster.write_status(resource, &status).await?;
     }
-    for (severity, condition) in news {
-        cluster.announce(resource, severity, &condition.reason, &condition.message).await;
+    for (severity, reason, message) in news {
+        cluster.announce(resource, severity, &reason, &message).await;
     }
     Ok(())
 }
 
-fn next(
-    resource: &EmbeddingTable,
-    findings: Findings,
-    now: Timestamp,
-) -> (TableStatus, Vec<(EventType, Condition)>) {
+fn next(resource: &EmbeddingTable, findings: Findings, now: Timestamp) -> (TableStatus, Vec<News>) {
     let previous = resource.status.clone().unwrap_or_default();
     let generation = resource.metadata.generation;
     let builder = Conditions { previous: &previous.conditions, generation, now };
-    let Findings { not_ready, remarks, ready_shards, is_whole, volume_size, checkpoints } = findings;
+    let Findings { not_ready, remarks, ready_shards, is_whole, volume_size, checkpoints, .. } = findings;
     let condition = |kind, problem: Option<&Problem>, (reason, message)| {
         let holds = Some(problem.is_some() != (kind == READY));
         match problem {
@@ -57,14 +71,15 @@ fn next(
         }
     };
     let first = |fault| not_ready.iter().chain(&remarks).find(|problem| problem.reason.is_fault() == fault);
-    let conditions = vec![
+    let mut conditions = vec![
         condition(READY, not_ready.as_ref(), ("Serving", "every shard is serving")),
         condition(PROGRESSING, first(false), ("Idle", "no change is under way")),
         condition(DEGRADED, first(true), ("Healthy", "nothing needs attention")),
-        checkpointed(&builder, checkpoints.as_deref()),
     ];
+    conditions.extend((!resource.follows()).then(|| checkpointed(&builder, checkpoints.as_deref())));
     let news = conditions.iter().filter(|condition| builder.is_transition(condition));
-    let news = news.filter_map(|condition| Some((severity(condition)?, condition.clone()))).collect();
+    let news = news.filter_map(|it| Some((severity(it)?, it.reason.clone(), it.message.clone())));
+    let mut news = Vec::from_iter(news);
     let deleting = not_ready.as_ref().is_some_and(|problem| problem.reason == Reason::Deleting);
     let status = TableStatus {
         observed_generation: generation,
@@ -74,11 +89,27 @@ fn next(
             Some(all) => checkpoint::select(&all, LATEST).ok().map(Into::into),
             None => previous.last_checkpoint,
         },
+        shards: findings.shards,
+        resharding: findings.resharding,
+        version: findings.version,
+        following: findings.following,
         ready_shards,
         volume_size: volume_size.map(|size| size.to_string()).or(previous.volume_size),
         deletion_started_at: previous.deletion_started_at.or(deleting.then(|| time(now.as_second()))),
     };
+    news.extend(moved((previous.shards, previous.resharding), &status));
     (status, news)
+}
+
+/// Each phase of a move that is seen, and its end.
+fn moved((shards, resharding): (Option<u32>, Option<ReshardingStatus>), new: &TableStatus) -> Option<News> {
+    let (before, now) = shards.zip(new.shards)?;
+    if before != now {
+        return Some((EventType::Normal, "Resharded".into(), format!("moved from {before} to {now} shards")));
+    }
+    let (old, ReshardingStatus { to, phase, .. }) = resharding.zip(new.resharding.as_ref())?;
+    let message = format!("moving from {now} to {to} shards: {phase}");
+    (old.phase != *phase).then(|| (EventType::Normal, format!("{:?}", Reason::Resharding), message))
 }
 
 fn checkpointed(builder: &Conditions, all: Option<&[Checkpoint]>) -> Condition {
@@ -128,10 +159,7 @@ mod tests {
         let mut table = resource(json!({"dimension": 8}));
         table.status = from_value(json!(next(&table, healthy(), Timestamp::UNIX_EPOCH).0)).unwrap();
         let (status, news) = next(&table, findings, Timestamp::now());
-        (
-            status,
-            news.iter().map(|(severity, condition)| format!("{severity:?} {}", condition.reason)).collect(),
-        )
+        (status, news.iter().map(|(severity, reason, _)| format!("{severity:?} {reason}")).collect())
     }
 
     fn statuses(status: &TableStatus) -> Vec<&str> {

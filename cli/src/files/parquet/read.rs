@@ -5,7 +5,9 @@ use embank_api::{Code, Context, Result, ensure};
 use half::f16;
 use parquet::basic::{ConvertedType, LogicalType, Type as Physical};
 use parquet::column::reader::{ColumnReaderImpl, get_typed_column_reader};
-use parquet::data_type::{DataType, DoubleType, FixedLenByteArrayType, FloatType, Int32Type, Int64Type};
+use parquet::data_type::{
+    DataType, DoubleType, FixedLenByteArray, FixedLenByteArrayType, FloatType, Int32Type, Int64Type,
+};
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::schema::types::ColumnDescPtr;
 
@@ -66,7 +68,7 @@ impl Columns {
         &self,
         index: usize,
         width: usize,
-        convert: impl Fn(u64, &P::T) -> Result<T> + Send + 'static,
+        convert: impl Convert<P::T, T> + 'static,
     ) -> Box<dyn Column<T>> {
         Box::new(Reader::<P, _> {
             file: self.0.clone(),
@@ -74,12 +76,35 @@ impl Columns {
             index,
             width,
             convert,
+            next_row: 0,
             next_group: 0,
             group: None,
             definitions: Vec::new(),
             repetitions: Vec::new(),
             numbers: Vec::new(),
         })
+    }
+}
+
+/// Appends some rows' numbers, given the number of the first row.
+trait Convert<S, T>: Fn(u64, &[S], &mut Vec<T>) -> Result<()> + Send {}
+
+impl<S, T, F: Fn(u64, &[S], &mut Vec<T>) -> Result<()> + Send> Convert<S, T> for F {}
+
+/// With no check for each number, the loop is vectorised.
+fn always<S: Copy, T>(convert: impl Fn(S) -> T + Send + Copy) -> impl Convert<S, T> {
+    move |_, numbers: &[S], out: &mut Vec<T>| {
+        out.extend(numbers.iter().copied().map(convert));
+        Ok(())
+    }
+}
+
+fn checked<S, T>(width: usize, convert: impl Fn(u64, &S) -> Result<T> + Send) -> impl Convert<S, T> {
+    move |first, numbers: &[S], out: &mut Vec<T>| {
+        for (row, numbers) in (first..).zip(numbers.chunks_exact(width)) {
+            numbers.iter().try_for_each(|number| convert(row, number).map(|number| out.push(number)))?;
+        }
+        Ok(())
     }
 }
 
@@ -127,17 +152,17 @@ impl Container for Columns {
         let (index, leaf) = self.find(name)?;
         let refusal = |hint: &str| fault(format!("it is {}, but ids must be integers{hint}", describe(leaf)));
         Ok(match (leaf.physical_type(), signedness(leaf).filter(|_| leaf.max_rep_level() == 0)) {
-            (Physical::INT32, Some(true)) => self.reader::<Int32Type, _>(index, 1, |_, &id| Ok(id.into())),
+            (Physical::INT32, Some(true)) => self.reader::<Int32Type, _>(index, 1, always(i64::from)),
             (Physical::INT32, Some(false)) => {
-                self.reader::<Int32Type, _>(index, 1, |_, &id| Ok((id as u32).into()))
+                self.reader::<Int32Type, _>(index, 1, always(|id: i32| i64::from(id as u32)))
             }
-            (Physical::INT64, Some(true)) => self.reader::<Int64Type, _>(index, 1, |_, &id| Ok(id)),
+            (Physical::INT64, Some(true)) => self.reader::<Int64Type, _>(index, 1, always(|id: i64| id)),
             (Physical::INT64, Some(false)) => {
-                self.reader::<Int64Type, _>(index, 1, |row, &id| as_id(row, id as u64))
+                self.reader::<Int64Type, _>(index, 1, checked(1, |row, &id: &i64| as_id(row, id as u64)))
             }
             (Physical::DOUBLE, Some(_)) => {
                 // pandas turns integers into these when one is missing, so that row is the cause.
-                let mut floats = self.reader::<DoubleType, _>(index, 1, |_, _| Ok(()));
+                let mut floats = self.reader::<DoubleType, _>(index, 1, always(drop::<f64>));
                 floats.read(0, floats.rows() as usize, &mut Vec::new())?;
                 return Err(refusal(", since a float loses the digits of a large one"));
             }
@@ -152,15 +177,19 @@ impl Container for Columns {
             return Err(refusal());
         }
         Ok(match (leaf.physical_type(), leaf.logical_type_ref()) {
-            (Physical::FLOAT, _) => self.reader::<FloatType, _>(index, width, |_, &number| Ok(number)),
+            (Physical::FLOAT, _) => self.reader::<FloatType, _>(index, width, always(|number: f32| number)),
             (Physical::DOUBLE, _) => {
-                self.reader::<DoubleType, _>(index, width, |_, &number| Ok(number as f32))
+                self.reader::<DoubleType, _>(index, width, always(|number: f64| number as f32))
             }
             (Physical::FIXED_LEN_BYTE_ARRAY, Some(LogicalType::Float16)) => self
-                .reader::<FixedLenByteArrayType, _>(index, width, |_, bytes| {
-                    let bits = bytes.data().try_into().or_code(Code::InvalidRequest, DAMAGED)?;
-                    Ok(f16::from_le_bytes(bits).to_f32())
-                }),
+                .reader::<FixedLenByteArrayType, _>(
+                    index,
+                    width,
+                    checked(width, |_, bytes: &FixedLenByteArray| {
+                        let bits = bytes.data().try_into().or_code(Code::InvalidRequest, DAMAGED)?;
+                        Ok(f16::from_le_bytes(bits).to_f32())
+                    }),
+                ),
             _ => return Err(refusal()),
         })
     }
@@ -177,6 +206,7 @@ struct Reader<P: DataType, F> {
     index: usize,
     width: usize,
     convert: F,
+    next_row: u64,
     next_group: usize,
     /// The row group being read, and the rows left in it.
     group: Option<(ColumnReaderImpl<P>, usize)>,
@@ -186,19 +216,28 @@ struct Reader<P: DataType, F> {
 }
 
 impl<P: DataType, F> Reader<P, F> {
+    /// Opens the row group that has the row `first`, which may be further on, and goes to that row.
+    fn advance(&mut self, first: u64) -> parquet::errors::Result<()> {
+        loop {
+            let gap = (first - self.next_row) as usize;
+            if let Some((group, left)) = self.group.as_mut().filter(|(_, left)| gap < *left) {
+                (*left, self.next_row) = (*left - gap, first);
+                return group.skip_records(gap).map(drop);
+            }
+            self.next_row += self.group.take().map_or(0, |(_, left)| left as u64);
+            let group = self.file.get_row_group(self.next_group)?;
+            let column = get_typed_column_reader(group.get_column_reader(self.index)?);
+            self.group = Some((column, group.metadata().num_rows() as usize));
+            self.next_group += 1;
+        }
+    }
+
     /// Reads at most `rows` rows into `numbers`, and tells how many.
     fn read_block(&mut self, first: u64, rows: usize) -> Result<usize> {
-        let (group, left) = loop {
-            if let Some((group, left @ 1..)) = &mut self.group {
-                break (group, left);
-            }
-            let group = self.file.get_row_group(self.next_group).or_code(Code::InvalidRequest, DAMAGED)?;
-            let column = group.get_column_reader(self.index).or_code(Code::InvalidRequest, DAMAGED)?;
-            self.group = Some((get_typed_column_reader(column), group.metadata().num_rows() as usize));
-            self.next_group += 1;
-        };
+        self.advance(first).or_code(Code::InvalidRequest, DAMAGED)?;
+        let (group, left) = self.group.as_mut().expect("it has just been opened");
         let rows = rows.min(*left);
-        *left -= rows;
+        (*left, self.next_row) = (*left - rows, first + rows as u64);
         self.definitions.clear();
         self.repetitions.clear();
         self.numbers.clear();
@@ -243,7 +282,7 @@ impl<P: DataType, F> Reader<P, F> {
     }
 }
 
-impl<P: DataType, T, F: Fn(u64, &P::T) -> Result<T> + Send> Column<T> for Reader<P, F> {
+impl<P: DataType, T, F: Convert<P::T, T>> Column<T> for Reader<P, F> {
     fn rows(&self) -> u64 {
         self.file.metadata().file_metadata().num_rows() as u64
     }
@@ -253,12 +292,7 @@ impl<P: DataType, T, F: Fn(u64, &P::T) -> Result<T> + Send> Column<T> for Reader
         while done < rows {
             let row = first + done as u64;
             done += self.read_block(row, block_rows(self.width).min(rows - done))?;
-            out.reserve(self.numbers.len());
-            for (row, numbers) in (row..).zip(self.numbers.chunks_exact(self.width)) {
-                for number in numbers {
-                    out.push((self.convert)(row, number)?);
-                }
-            }
+            (self.convert)(row, &self.numbers, out)?;
         }
         Ok(())
     }

@@ -33,7 +33,8 @@ fn operations() -> Vec<Operation> {
             |schema| json!({JSON: {"schema": named(schema)}, SAFETENSORS: {"schema": named("Tensors")}});
         let operation = Operation::new("post", &format!("/v1/tables/{{table}}/{id}"), id, summary)
             .needs(role)
-            .with(SHARD);
+            .with(SHARD)
+            .with(SHARDS);
         let operation = if role == Write { operation.with(RETRY_KEY) } else { operation };
         Operation { request: Some(json!({"required": true, "content": content(request)})), ..operation }
             .answers(200, "Done. The reply has the request's format.", content(reply))
@@ -42,6 +43,7 @@ fn operations() -> Vec<Operation> {
         Operation::new("get", path, id, summary).answers(200, "Done.", as_json(reply))
     };
     let (list, one) = ("/v1/tables/{table}/checkpoints", "/v1/tables/{table}/checkpoints/{checkpoint}");
+    let shards = "/v1/tables/{table}/shards";
     vec![
         get("/healthz", "health", "Answers once the node listens", "Health"),
         get("/readyz", "readiness", "Answers 200 once the node's shards are open", "Health"),
@@ -51,7 +53,16 @@ fn operations() -> Vec<Operation> {
             .answers(200, "Done.", json!({"application/openmetrics-text": {"schema": {"type": "string"}}})),
         get("/v1/tables", "listTables", "The status of every table", "TableList").needs(Read),
         get("/v1/tables/{table}", "getTable", "A table's spec, shards and caches", "Table").needs(Read),
-        data(Read, "lookup", "Reads rows, or pools them by bag", "Lookup", "Values"),
+        get(shards, "getShards", "The number of shards, and any move under way", "ShardCount").needs(Read),
+        Operation {
+            request: Some(json!({"required": true, "content": as_json("ShardsRequest")})),
+            ..Operation::new("put", shards, "setShards", "Starts a move to another number of shards")
+        }
+        .needs(Admin)
+        .answers(200, "The move goes on in the background.", as_json("ShardCount")),
+        data(Read, "lookup", "Reads rows, or pools them by bag", "Lookup", "Values")
+            .with(VERSION)
+            .names_version(),
         data(Read, "prefetch", "Starts loading rows into the caches", "Ids", "Empty"),
         data(Write, "put", "Sets rows, and resets their optimiser state", "Put", "Empty"),
         data(Write, "import", "Sets many rows, past the caches", "Import", "Empty"),
@@ -121,6 +132,10 @@ const EPOCH: Parameter =
     ("header", "Embank-Epoch", "Count", "From an earlier reply. After a rollback, the answer is 409.");
 const SHARD: Parameter =
     ("header", "Embank-Shard", "Count", "Refuse ids of other shards, instead of forwarding.");
+const SHARDS: Parameter =
+    ("header", "Embank-Shards", "Count", "Refuse the request if the table has another number of shards.");
+const VERSION: Parameter =
+    ("header", "Embank-Version", "Name", "The id of the checkpoint that a serving table answers from.");
 const RETRY_KEY: Parameter =
     ("header", "Idempotency-Key", "Key", "A request that repeats one isn't applied again.");
 const WAIT: Parameter = ("query", "wait", "Flag", "Answer only once the checkpoint has ended.");
@@ -138,9 +153,11 @@ struct Operation {
 
 impl Operation {
     fn new(method: &'static str, path: &str, id: &'static str, summary: &'static str) -> Self {
-        let implied = [("{table}", TABLE), ("{table}", EPOCH), ("{checkpoint}", CHECKPOINT)];
-        let parameters =
-            implied.into_iter().filter(|(part, _)| path.contains(part)).map(|found| found.1).collect();
+        let has_table = path.contains("{table}");
+        // A move is asked after while no shard is open, and so no epoch is known.
+        let has_epoch = has_table && !path.ends_with("/shards");
+        let implied = [(has_table, TABLE), (has_epoch, EPOCH), (path.contains("{checkpoint}"), CHECKPOINT)];
+        let parameters = implied.into_iter().filter(|found| found.0).map(|found| found.1).collect();
         Self {
             method,
             path: path.into(),
@@ -168,6 +185,12 @@ impl Operation {
             response["headers"] = json!({EPOCH.1: {"required": true, "schema": named(EPOCH.2)}});
         }
         self.responses.insert(status.to_string(), response);
+        self
+    }
+
+    fn names_version(mut self) -> Self {
+        self.responses["200"]["headers"][VERSION.1] =
+            json!({"description": VERSION.3, "schema": named(VERSION.2)});
         self
     }
 

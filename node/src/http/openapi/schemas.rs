@@ -1,5 +1,6 @@
 //! The JSON schemas of the bodies. Objects are closed, so a field that is missing here fails the tests.
 
+use embank_api::spec::MAX_SHARDS;
 use serde_json::{Value, json};
 
 use crate::http::MAX_RETRY_KEY_BYTES;
@@ -31,7 +32,7 @@ fn text(description: &str) -> Value {
 }
 
 pub fn all() -> Value {
-    let groups = [scalars(), rows(), tables(), checkpoints()];
+    let groups = [scalars(), rows(), tables(), following(), checkpoints()];
     groups
         .iter()
         .filter_map(Value::as_object)
@@ -112,6 +113,17 @@ fn tables() -> Value {
             "epochSince": text("What the table last went back to."),
             "checkpointError": or_null(text("Why the newest checkpoints aren't complete.")),
             "transfers": list(named("Transfer")),
+            "resharding": or_null(named("Resharding")),
+            "follow": or_null(named("Follow")),
+        })),
+        "ShardsRequest": record(json!({"shards": {"type": "integer", "minimum": 1, "maximum": MAX_SHARDS}})),
+        "ShardCount": record(json!({"shards": count, "resharding": or_null(named("Resharding"))})),
+        "Resharding": record(json!({
+            "to": count,
+            "phase": {"enum": ["waiting", "preparing", "copying", "switching"]},
+            "doneBytes": count,
+            "totalBytes": count,
+            "error": or_null(text("Why the last attempt failed. Another follows by itself.")),
         })),
         "Transfer": record(json!({
             "shard": count,
@@ -133,6 +145,8 @@ fn tables() -> Value {
             "queuedRows": count,
             "stalls": count,
             "stallSeconds": {"type": "number"},
+            "expiredRows": count,
+            "unadmittedIds": count,
             "journalBytes": count,
             "volumeBytes": count,
             "volumeFreeBytes": count,
@@ -147,6 +161,40 @@ fn tables() -> Value {
             "capacityRows": count,
             "dirtyRows": count,
             "errors": count,
+        })),
+    })
+}
+
+fn following() -> Value {
+    let (count, version) = (named("Count"), or_null(named("Version")));
+    let error = or_null(text("Why the source can't be followed."));
+    json!({
+        "Follow": record(json!({
+            "version": version,
+            "loading": version,
+            "error": error,
+            "replicas": list(named("Replica")),
+        })),
+        "Version": record(json!({
+            "id": named("Name"),
+            "name": or_null(named("Name")),
+            "step": or_null(named("Count")),
+            "createdAt": {"type": "string", "format": "date-time"},
+            "rows": count,
+        })),
+        "Replica": record(json!({
+            "shard": count,
+            "replica": count,
+            "address": or_null(text("The URL of its node, unless one node runs every shard.")),
+            "reachable": named("Flag"),
+            "ready": named("Flag"),
+            "pin": or_null(text("`latest`, or the checkpoint that it is pinned to.")),
+            "serving": version,
+            "target": version,
+            "held": list(named("Name")),
+            "doneBytes": count,
+            "totalBytes": count,
+            "error": error,
         })),
     })
 }

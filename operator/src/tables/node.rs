@@ -1,8 +1,10 @@
-//! Calls to shard 0's node, which takes a table's checkpoints.
+//! Calls to one of a table's nodes.
 
 use std::time::Duration;
 
 use embank_api::checkpoint::{Checkpoint, CheckpointRequest};
+use embank_api::reshard::ShardCount;
+use embank_api::status::TableStatus;
 use embank_api::{Code, Context, Result};
 use embank_client::route::Guards;
 use embank_client::{Node, Options};
@@ -13,13 +15,13 @@ use crate::objects::secrets::{self, CA_CERTIFICATE, PEER_TOKEN};
 /// The next call waits for this one to end.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-pub struct FirstShard {
+pub struct TableNode {
     node: Node,
     table: String,
 }
 
-impl FirstShard {
-    pub async fn connect(children: &Children<'_>) -> Result<Self> {
+impl TableNode {
+    pub async fn connect(children: &Children<'_>, pod: &str) -> Result<Self> {
         let table = children.table;
         let read = async |name: String, key: &str| {
             let secret =
@@ -34,7 +36,20 @@ impl FirstShard {
             patience: Duration::ZERO,
             ..Default::default()
         };
-        Ok(Self { node: Node::new(&table.shard_url(0), &options)?, table: table.name() })
+        Ok(Self { node: Node::new(&table.pod_url(pod), &options)?, table: table.name() })
+    }
+
+    pub async fn status(&self) -> Result<TableStatus> {
+        self.promptly(self.node.status(&self.table)).await
+    }
+
+    pub async fn shard_count(&self) -> Result<ShardCount> {
+        self.promptly(self.node.shard_count(&self.table)).await
+    }
+
+    /// Returns before the move begins.
+    pub async fn set_shard_count(&self, shards: u32) -> Result<ShardCount> {
+        self.promptly(self.node.set_shard_count(&self.table, shards)).await
     }
 
     /// Oldest first.
