@@ -28,7 +28,7 @@ CARGO_TEST := cargo test --locked --workspace --exclude embank-python
 SHELL := bash
 .SHELLFLAGS := -e -o pipefail -c
 .NOTPARALLEL:
-.PHONY: demo test e2e dist bench lint generate test-gpu bench-gpu
+.PHONY: demo test e2e dist bench survey soak lint generate test-gpu bench-gpu
 .PHONY: setup embank operator wheel peers peers-wheel emulator stores helm gpu-site generated
 
 demo: embank wheel
@@ -57,6 +57,9 @@ bench: peers-wheel stores
 	$(call run_bench,cpu,C1 C2 C3 C4 C5)
 	$(call run_bench,workflows,C3 C6 steps)
 	$(call run_bench,checkpoints,C9 C10 transfers,--minio $(EMBANK_CACHE)/minio/bin/minio)
+
+survey soak: embank peers-wheel
+	$(PEERS)/bin/python benches/$@.py --programs $(EMBANK_BIN_DIR)
 
 test-gpu: gpu-site
 	PYTHONPATH=$(GPU_SITE) tests/gpu/run "$$($(CARGO_TEST) --test gpu --no-run 2>&1 | tee /dev/stderr | \

@@ -244,6 +244,17 @@ def as_keys(ids: Array) -> list[bytes]:
     return keys
 
 
+def small_lookups(load: Workload, name: str, sides: list[Callable[[Array], Array]]) -> list[float]:
+    """Each side's 99th percentile, in seconds. They take turns of 100 lookups, and the last is checked."""
+    spent, windows = np.zeros((200, len(sides), 100)), (slice(at, at + 100) for at in range(0, STREAM, 100))
+    for turn, side, number in np.ndindex(spent.shape):
+        ids, start = load.streams[name][window := next(windows)], time.perf_counter()
+        rows = sides[side](ids)
+        spent[turn, side, number] = time.perf_counter() - start
+        assert number < 99 or np.array_equal(rows, load.rows[load.numbers[name][window]])
+    return [float(seconds) for seconds in np.quantile(spent, 0.99, axis=(0, 2))]
+
+
 def served_lookups(load: Workload, folder: Path, programs: Path) -> None:
     manifest = write_manifest(folder, dimension=DIMENSION, caches=ALL_ROWS)
     port, redis_port = free_port(), free_port()
@@ -286,6 +297,16 @@ def served_lookups(load: Workload, folder: Path, programs: Path) -> None:
                 10,
                 25,
             )
+        for name in DISTRIBUTIONS:
+            mine, peers = small_lookups(load, name, [table.lookup, from_redis])
+            figures = (
+                f"{mine * 1e6:.0f} µs",
+                f"Redis: {peers * 1e6:.0f} µs",
+                f"{peers / mine:.2f}x",
+                "1x",
+                "2x",
+            )
+            report("C8", f"p99 of 100 ids, {name}", *figures, verdict(mine <= peers, 2 * mine <= peers))
         assert table.status()["caches"]["memory"]["rows"] == store.dbsize() == ROWS
         ours, theirs = resident_bytes_per_row(node), resident_bytes_per_row(peer)
         figures = (f"{ours:.0f} B", f"Redis: {theirs:.0f} B", f"{theirs / ours:.2f}x", "304 B", "285 B")
@@ -296,7 +317,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=Path, required=True, help="the folder of embank and embank-bench")
     parser.add_argument("--seconds", type=float, default=60, help="how long each side trains in C3")
-    parser.add_argument("targets", nargs="*", help="any of C1 to C5, of which C4 includes C7; all by default")
+    parser.add_argument(
+        "targets", nargs="*", help="any of C1 to C5, of which C4 includes C7 and C8; all by default"
+    )
     arguments = parser.parse_args()
     benchmarks: dict[str, Callable[[Workload, Path, Path], None]] = {
         "C1": engine_lookups,

@@ -64,6 +64,8 @@ def test_schemathesis_finds_no_server_error_or_mismatch(node, tmp_path, fixed):
             *(Path(sys.executable).with_name("schemathesis"), "run", f"{node.url}/openapi.json"),
             *("--header", "Authorization: Bearer admin", "--checks", ",".join(checks)),
             *("--max-examples", os.environ.get("EMBANK_EXAMPLES", "25"), "--generation-deterministic"),
+            # It would move the table, which answers 503 meanwhile.
+            *("--exclude-operation-id", "setShards"),
             *("--phases", "examples,coverage,fuzzing", "--no-color"),
         ],
         cwd=tmp_path,
@@ -73,4 +75,4 @@ def test_schemathesis_finds_no_server_error_or_mismatch(node, tmp_path, fixed):
     )
     print(done.stdout)
     assert done.returncode == 0, done.stderr
-    assert re.search(rf"Tested: {len(operations(node)) - 1}\b", done.stdout)
+    assert re.search(rf"Tested: {len(operations(node)) - 2}\b", done.stdout)

@@ -234,13 +234,13 @@ def test_old_versions_leave_the_disk_and_the_bucket(open_table, store, bucket, f
     source.publish()
     node = start("-f", follower()).wait_until_ready()
     for _ in range(5):
+        # What retention finds pinned stays for a day.
+        eventually(lambda: not stored(bucket, "pins"))
         all_serve([node], newest := source.publish())
     folder = tmp_path / "data-0/s/serving"
     (files,) = json.loads(next(bucket.glob(f"*/*/*/checkpoints/{newest}.json")).read_text())["shards"]
     eventually(lambda: len(list(folder.glob("files/*"))) == len({str(file["pieces"]) for file in files}))
     assert [path.stem for path in folder.glob("versions/*")] == [newest]
-    eventually(lambda: not stored(bucket, "pins"))
-    source.publish()
     eventually(lambda: is_tidy(bucket))
 
 

@@ -10,8 +10,8 @@ use crate::{Result, ensure};
 
 /// The most that a node's requests and replies in flight can take, beside its shards.
 pub const REQUEST_BYTES: u64 = 768 << 20;
-/// The program, its threads and a few requests of usual size.
-pub const PROCESS_BYTES: u64 = 48 << 20;
+/// The program, its threads, what its allocators keep, and a few requests of usual size.
+pub const PROCESS_BYTES: u64 = 72 << 20;
 /// The name of a serving shard's second set of caches.
 pub const SWITCH_PART: &str = "the same again during a switch";
 /// An allowance for the CUDA driver, and our pinned buffer.
