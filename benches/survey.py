@@ -136,7 +136,7 @@ class Survey:
     def seconds(self, side: Any, operation: str, draw: Callable[[], Array]) -> float:
         """The median of a call. Every write leaves the rows as they were, and lookups are checked."""
         spent: list[float] = []
-        while sum(spent) < SECONDS and len(spent) < 500:
+        while len(spent) < 3 or (sum(spent) < SECONDS and len(spent) < 200):
             numbers = draw()
             ids, rows = numbers if side is self.dense else self.ids_of(numbers), self.rows[numbers]
             bag = np.gcd(len(ids), BAG)

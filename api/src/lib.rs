@@ -6,6 +6,7 @@ mod error;
 pub mod follow;
 pub mod key;
 pub mod manifest;
+pub mod pages;
 pub mod plan;
 pub mod request;
 pub mod reshard;

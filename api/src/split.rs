@@ -4,6 +4,7 @@
 use std::borrow::Cow;
 
 use crate::key::Key;
+use crate::pages;
 use crate::request::{Bags, Import, Lookup, Pooling, Update, Write};
 
 /// One shard's part of a request.
@@ -29,7 +30,7 @@ impl Share {
     }
 
     fn pick(&self, rows: &[f32], dimension: usize) -> Cow<'static, [f32]> {
-        let mut picked = Vec::with_capacity(self.rows.len() * dimension);
+        let mut picked = pages::room(self.rows.len() * dimension);
         for &row in &self.rows {
             picked.extend_from_slice(&rows[row as usize * dimension..][..dimension]);
         }
@@ -46,6 +47,11 @@ fn deal(
     weight: impl Fn(&Bags, usize, usize) -> f32,
 ) -> Vec<Share> {
     let mut shares = vec![Share::default(); shards as usize];
+    let expected = ids.len() / shards as usize;
+    for share in &mut shares {
+        share.ids.reserve(expected + expected / 8);
+        share.rows.reserve(bags.map_or(share.ids.capacity(), |bags| bags.offsets.len().min(expected)));
+    }
     let Some(bags) = bags else {
         for (position, &id) in ids.iter().enumerate() {
             let Some(share) = owner(id).map(|owner| &mut shares[owner as usize]) else { continue };

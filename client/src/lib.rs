@@ -17,6 +17,7 @@ mod node;
 pub mod replicas;
 pub mod route;
 mod shard;
+mod spread;
 mod table;
 
 pub use node::{Call, Node, Options, install_tls_provider};

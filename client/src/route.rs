@@ -1,8 +1,8 @@
 //! Sends each shard its part of a request. Clients and nodes both route with this.
 
-use embank_api::Result;
 use embank_api::request::{Lookup, Write};
 use embank_api::split::{Part, merge_lookup, split_lookup, split_write};
+use embank_api::{Result, pages};
 use futures::future::join_all;
 
 /// What keeps a write from being applied to the wrong state, or twice.
@@ -59,7 +59,7 @@ pub async fn lookup(
     lookup.validate()?;
     let parts = remote_first(shards, split_lookup(lookup, shards.len() as u32));
     let mut answers: Vec<_> =
-        parts.iter().map(|part| vec![0.0; part.request.result_rows() * dimension]).collect();
+        parts.iter().map(|part| pages::zeros(part.request.result_rows() * dimension)).collect();
     let mut calls = Vec::new();
     for (part, out) in parts.iter().zip(&mut answers) {
         calls.push(shards[part.shard as usize].lookup(&part.request, epoch, out));

@@ -7,6 +7,7 @@ use reqwest::Method;
 
 use crate::replicas::Replica;
 use crate::route::{Destination, Guards};
+use crate::spread::Spread;
 use crate::{Call, Node};
 
 /// Smaller replies aren't worth looking for repeats in.
@@ -52,30 +53,18 @@ impl RemoteShard {
         let Some(Distinct { ids, index_of }) =
             distinct.filter(|distinct| distinct.ids.len() * 5 < lookup.ids.len() * 4)
         else {
-            return self.fetch(lookup, epoch, version, out, |_| {}).await;
+            return self.fetch(lookup, epoch, version, Spread::new(out, self.dimension, None)).await;
         };
-        let width = self.dimension;
         let fewer = Lookup { missing: lookup.missing, ..Lookup::of(&ids) };
-        // Ids come in the order of their first position, so `out` fills while the rest is on its way.
-        let mut unfilled = out.chunks_exact_mut(width).zip(index_of).peekable();
-        let spread = |rows: &[f32]| {
-            while let Some((row, index)) =
-                unfilled.next_if(|(_, index)| (*index as usize) * width < rows.len())
-            {
-                row.copy_from_slice(&rows[index as usize * width..][..width]);
-            }
-        };
-        self.fetch(&fewer, epoch, version, &mut vec![0.0; ids.len() * width], spread).await
+        self.fetch(&fewer, epoch, version, Spread::new(out, self.dimension, Some(index_of))).await
     }
 
-    /// Fills `out`, and shows `progress` the whole rows so far as they arrive. A retry starts again.
     async fn fetch(
         &self,
         lookup: &Lookup<'_>,
         epoch: Option<u64>,
         version: Option<&CheckpointId>,
-        out: &mut [f32],
-        mut progress: impl FnMut(&[f32]),
+        mut out: Spread<'_>,
     ) -> Result<Option<CheckpointId>> {
         let message = Message::of_lookup(lookup);
         self.check_fits(&message)?;
@@ -84,7 +73,7 @@ impl RemoteShard {
             version.into_iter().fold(call, |call, id| call.with(|it| it.header(VERSION_HEADER, id.as_str())));
         let mut retries = call.retries();
         loop {
-            match self.receive_values(&call, out, &mut progress).await {
+            match self.receive_values(&call, lookup.result_rows(), &mut out).await {
                 Err(error) => retries.pause_or_fail(error).await?,
                 version => return version,
             }
@@ -94,24 +83,22 @@ impl RemoteShard {
     async fn receive_values(
         &self,
         call: &Call<'_>,
-        out: &mut [f32],
-        progress: &mut impl FnMut(&[f32]),
+        rows: usize,
+        out: &mut Spread<'_>,
     ) -> Result<Option<CheckpointId>> {
-        let (url, dimension, rows) = (self.node.url(), self.dimension, out.len() / self.dimension);
+        let (url, dimension) = (self.node.url(), self.dimension);
         let unexpected =
             || Code::Internal.error(format!("{url} didn't answer with {rows} rows of {dimension} numbers"));
         let mut response = call.attempt().await?;
         let version = response.headers().get(VERSION_HEADER);
         let version = version.and_then(|id| id.to_str().ok()?.to_owned().try_into().ok());
-        let (mut header, mut filled) = (Vec::new(), 0);
+        let (mut header, mut filled, bytes) = (Vec::new(), 0, rows * dimension * size_of::<f32>());
         while let Some(chunk) = response.chunk().await.map_err(|error| call.failure(error))? {
             let numbers = tensors::take_header(&mut header, &chunk);
-            let room = bytemuck::cast_slice_mut::<_, u8>(out).get_mut(filled..filled + numbers.len());
-            room.ok_or_else(unexpected)?.copy_from_slice(numbers);
+            (filled + numbers.len() <= bytes).then(|| out.write(filled, numbers)).ok_or_else(unexpected)?;
             filled += numbers.len();
-            progress(&out[..filled / size_of::<f32>() / dimension * dimension]);
         }
-        let expected = filled == size_of_val(out) && tensors::is_values_header(&header, rows, dimension);
+        let expected = filled == bytes && tensors::is_values_header(&header, rows, dimension);
         expected.then_some(version).ok_or_else(unexpected)
     }
 

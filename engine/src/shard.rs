@@ -267,6 +267,7 @@ impl Core {
     pub fn check_writable(&self, writer: &Writer) -> Result<()> {
         self.check_sound()?;
         ensure!(!writer.closed, Unavailable, "the shard is stopping");
+        crate::pace::note_write();
         // A cut has to hurry once the next is in sight, since writers would have to wait for it.
         if !self.is_logged() || self.replay_work() < self.config.tuning.journal_bytes / 2 {
             self.stack.host.note_write();

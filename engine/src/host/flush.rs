@@ -8,7 +8,7 @@ use embank_api::Result;
 
 use super::queue::Run;
 use super::{Host, Tiers};
-use crate::{Moment, pace};
+use crate::Moment;
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 pub(super) const COMPACTION_PAUSE: Duration = Duration::from_millis(20);
@@ -108,7 +108,6 @@ impl Host {
     /// Makes a sweep go gently for a moment.
     pub fn note_write(&self) {
         *self.last_write.lock() = Instant::now();
-        pace::note_write();
     }
 
     fn is_being_written(&self) -> bool {

@@ -64,7 +64,7 @@ impl Host {
     /// Caches one chunk of rows without reading them.
     pub fn load(&self, ids: &[i64]) -> Result<()> {
         let tiers = self.tiers.read();
-        let missed: Vec<_> = ids.iter().copied().filter(|&id| !tiers.memory.contains(id)).collect();
+        let missed: Vec<_> = tiers.memory.expecting(ids).filter(|&id| !tiers.memory.contains(id)).collect();
         let mut fetch = self.begin_fetch(&tiers, Distinct::of(&missed).ids);
         drop(tiers);
         self.finish_fetch(&mut fetch)?;

@@ -68,7 +68,7 @@ impl Host {
     /// Gives those of these distinct ids that are in memory, and fetches the others.
     fn look_for(&self, ids: &[i64]) -> Result<(Vec<i64>, Fetch)> {
         let tiers = self.tiers.read();
-        let (cached, missed) = ids.iter().partition(|&&id| tiers.memory.contains(id));
+        let (cached, missed) = tiers.memory.expecting(ids).partition(|&id| tiers.memory.contains(id));
         let mut fetch = self.begin_fetch(&tiers, missed);
         drop(tiers);
         self.finish_fetch(&mut fetch).map(|()| (cached, fetch))
@@ -93,7 +93,10 @@ impl Host {
         existing.extend(fetch.ids_where(true));
         self.edit(|Tiers { memory, queue, rows }| {
             *rows -= existing.len() as u64;
-            for id in existing {
+            for (position, &id) in existing.iter().enumerate() {
+                if let Some(&ahead) = existing.get(position + 16) {
+                    memory.expect(ahead);
+                }
                 memory.remove(id, queue);
                 queue.delete(id);
             }

@@ -127,6 +127,14 @@ impl MemoryTier {
         self.probation.iter().for_each(|probation| probation.expect(id));
     }
 
+    /// The ids, each hinted at a little before its turn.
+    pub fn expecting(&self, ids: &[i64]) -> impl Iterator<Item = i64> {
+        ids.iter().enumerate().map(|(position, &id)| {
+            ids.get(position + 16).inspect(|&&ahead| self.index.prefetch(ahead));
+            id
+        })
+    }
+
     #[inline(always)]
     fn row(&self, slot: usize) -> (&[f32], &[f32]) {
         let Shape { weight_len, state_len, .. } = self.shape;
@@ -171,7 +179,8 @@ impl MemoryTier {
         let (index, shape, has_marks) = (&self.index, self.shape, self.marked > 0);
         let weights = SharedRows::new(&mut self.weights, shape.weight_len);
         let state = SharedRows::new(&mut self.state, shape.state_len);
-        let part_rows = workers.part_rows(range.len(), shape.width());
+        // Changing a row takes some three times as long as reading it.
+        let part_rows = workers.part_rows(range.len(), 3 * shape.width());
         let parts = ids[range.clone()].chunks(part_rows).zip(range.step_by(part_rows));
         let results = workers.compute.map(parts, |(part, start)| {
             let (mut missed, mut marked_ids) = (Vec::new(), Vec::new());

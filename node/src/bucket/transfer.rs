@@ -28,7 +28,7 @@ const PIECES_IN_MEMORY: usize = 4;
 /// Most pieces only need to be looked for.
 const PIECES_AT_ONCE: usize = 16;
 /// Signing, encrypting and sending a piece, or syncing it to a folder, cost far more than reading it.
-const SENDING_WEIGHT: u32 = 8;
+const SENDING_WEIGHT: u32 = 16;
 /// After this an upload no longer gives way to writers, so that a large one meets its deadline.
 const GENTLE_TIME: Duration = Duration::from_secs(5 * 60);
 

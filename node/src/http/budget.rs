@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use axum::body::{Body, HttpBody};
 use bytes::Bytes;
 use embank_api::plan::REQUEST_BYTES;
-use embank_api::{Code, Context, Result, ensure};
+use embank_api::{Code, Context, Result, ensure, pages};
 use futures::StreamExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -61,7 +61,7 @@ impl Budget {
         };
         let announced = body.size_hint().lower() as usize;
         fits(announced)?;
-        let mut read = self.count(0, || Vec::with_capacity(announced))?;
+        let mut read = self.count(0, || pages::room(announced))?;
         let (mut chunks, mut pace) = (body.into_data_stream(), Pace::new(self.timeout));
         loop {
             let asked = Instant::now();

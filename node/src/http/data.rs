@@ -10,7 +10,7 @@ use bytes::Bytes;
 use embank_api::checkpoint::CheckpointId;
 use embank_api::request::{Bags, Lookup, Missing, Write, WriteKind};
 use embank_api::wire::{JSON, MAX_BODY_BYTES, Message, SAFETENSORS, VERSION_HEADER, json, tensors};
-use embank_api::{Code, Result, ensure};
+use embank_api::{Code, Result, ensure, pages};
 use embank_client::route;
 use futures::{StreamExt, stream};
 use tokio::task::block_in_place;
@@ -145,7 +145,7 @@ pub(super) async fn lookup(State(app): State<Arc<App>>, mut table: Readable, req
 
     let _parts = count_parts(&app, shards, &lookup.ids, lookup.bags.as_ref(), dimension)?;
     // The header and the numbers share one buffer, which goes to the socket as it is.
-    let mut reply = app.budget.count(bytes, || vec![0.0_f32; bytes / size_of::<f32>()])?;
+    let mut reply = app.budget.count(bytes, || pages::zeros(bytes / size_of::<f32>()))?;
     let (reply_head, values) = reply.contents.split_at_mut(head.len() / size_of::<f32>());
     bytemuck::cast_slice_mut(reply_head).copy_from_slice(&head);
     let version = table.lookup(&lookup, values).await?;
