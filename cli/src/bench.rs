@@ -26,7 +26,7 @@ use crate::output::{columns, print, print_json, warn};
 const PERCENTILES: [(&str, f64); 5] =
     [("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("p99.9", 0.999), ("max", 1.0)];
 /// 1 GiB of them.
-const MOST_IDS_FROM_FILE: u64 = 1 << 27;
+const MOST_IDS_FROM_FILE: usize = 1 << 27;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -53,7 +53,7 @@ pub struct Bench {
     /// Draw ids from 0 up to this, or from this many of --ids-from. Defaults to the table's rows.
     #[arg(long, value_name = "N")]
     rows: Option<NonZero<u64>>,
-    /// Draw the ids of a file, such as `embank export` writes.
+    /// Draw the ids of a file, such as `embank export` writes. The first 134 million are read.
     #[arg(long, value_name = "FILE")]
     ids_from: Option<PathBuf>,
     /// Follow each lookup with an update. This creates and changes rows, so use a scratch table.
@@ -187,9 +187,9 @@ impl Bench {
     fn load(&self, table: &TableStatus) -> Result<Load> {
         let (mut count, mut listed) = (self.rows.map_or(table.rows, NonZero::get), Vec::new());
         if let Some(path) = &self.ids_from {
-            let most = self.rows.map_or(u64::MAX, NonZero::get).min(MOST_IDS_FROM_FILE) as usize;
             let mut input = Input::open(path, &Selection::default(), &table.spec.layout())?;
-            count = block_in_place(|| input.ids.read(most, &mut listed))?.end;
+            let read = block_in_place(|| input.ids.read(MOST_IDS_FROM_FILE, &mut listed))?.end;
+            count = self.rows.map_or(read, |rows| rows.get().min(read));
             // An export is in the order of the shards, and the first would get every hot id.
             listed.shuffle(&mut SmallRng::seed_from_u64(0));
         }

@@ -73,7 +73,7 @@ impl Needs {
         let mut on_disk = vec![
             ("rows", stored),
             // Level 0 at its fullest, and the files that a compaction has replaced since the last cut.
-            ("superseded rows", stored + 48 * plan.run_bytes.min(stored)),
+            ("superseded rows", stored + 64 * plan.run_bytes.min(stored)),
             ("local checkpoints, at most", stored * u64::from(spec.checkpoints.keep_local)),
             ("journal", if spec.durability == Durability::Journal { 2 * plan.journal_bytes } else { 0 }),
             ("hot rows while stopped", if has_hot_file { plan.cached_bytes().min(2 * stored) } else { 0 }),

@@ -77,7 +77,7 @@ def test_a_table_goes_from_2_to_3_to_1_shards_under_a_trainer_and_ends_with_exac
             in_first_pod(f"echo 'pause 0 move copy' > {FAIL_POINT}")
             try:
                 scale(table, 3).wait_for("Ready", "False", "Resharding", "from 2 to 3 shards: copying")
-                eventually("the copy to pause", lambda: in_first_pod(f"find {FAIL_POINT}* -name '*.hit'"))
+                eventually("the copy to pause", lambda: in_first_pod(f"ls {FAIL_POINT}.hit || true"))
                 status = table.resource()["status"]
                 assert (status["shards"], status["resharding"]["to"], status["readyShards"]) == (2, 3, 2)
                 # Lookups go on. These ids are never trained, so the write that waits can't matter.

@@ -31,11 +31,12 @@ class Pipeline:
 
     def look_up(self, client):
         started = time.monotonic()
-        rows, self.last_version = client.lookup_with_version(self.ids)
+        rows, version = client.lookup_with_version(self.ids)
         self.slowest = max(self.slowest, time.monotonic() - started)
-        self.first_served.setdefault(self.last_version, time.monotonic())
+        self.first_served.setdefault(version, time.monotonic())
         # Checked later, since a version may be served before the trainer has been told its id.
-        self.replies.add((self.last_version, rows.tobytes()))
+        self.replies.add((version, rows.tobytes()))
+        self.last_version = version
 
     def check(self):
         assert self.replies
@@ -126,6 +127,7 @@ def test_a_roll_waits_for_a_replica_that_is_away(table, load):
     before = table.owned("pods")
     with held("ratings-serving-0"):
         kubectl("delete", "pod", "ratings-serving-0", "--wait=false")
+        table.wait_for("Ready", "False", "Updating", "ratings-serving-0 is stopping")
         table.patch(caches={"memory": {"size": "32Mi"}}).wait_for("Ready", "False", "Updating")
         eventually(
             "the replica to stop", lambda: get("pod", "ratings-serving-0")["status"]["phase"] != "Running"

@@ -143,6 +143,8 @@ def test_a_volume_that_is_lost_after_a_move_comes_back_as_its_new_shard(spread, 
     table = nodes[1].connect()
     rows = step(table, 0)
     move(nodes[0], 3)
+    # Its checkpoint, which it deletes again, mustn't displace the move's.
+    assert run("export", "t", tmp_path / "t.parquet", "--url", nodes[0].url).returncode == 0
     lose_volume(nodes[victim], tmp_path / f"data-{victim}")
     with pytest.raises(embank.RolledBack, match="lost its volume"):
         table.lookup(IDS)
@@ -151,8 +153,10 @@ def test_a_volume_that_is_lost_after_a_move_comes_back_as_its_new_shard(spread, 
     assert len(table) == len(IDS)
 
 
-def test_a_move_that_keeps_failing_costs_no_checkpoint(start, manifest, store, bucket, tmp_path):
-    node = start("-f", manifest()).wait_until_ready()
+@pytest.mark.parametrize("had_bucket", [False, True])
+def test_a_move_that_keeps_failing_costs_no_checkpoint(start, manifest, store, bucket, tmp_path, had_bucket):
+    earlier = {"objectStore": {"url": (tmp_path / "earlier").as_uri()}} if had_bucket else {}
+    node = start("-f", manifest(checkpoints=earlier)).wait_until_ready()
     table = node.connect()
     rows, saved = step(table, 0), table.checkpoint()
     node.stop()

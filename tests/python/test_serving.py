@@ -281,7 +281,7 @@ def test_the_plan_counts_two_versions_of_the_sources_files(manifest, follower):
 
 def test_it_waits_for_a_source_and_outlives_it(open_table, store, bucket, follower, start):
     node = start("-f", follower())
-    eventually(lambda: "can't follow" in node.log.read_text())
+    eventually(lambda: all(words in node.log.read_text() for words in ("can't follow", "listening")))
     assert node.request("GET", "/readyz").status == 503
     assert node.request("POST", f"{ROUTE}/lookup", {"ids": [1]}).problem == (503, "Unavailable")
 

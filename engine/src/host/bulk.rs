@@ -69,7 +69,7 @@ impl Host {
             tiers.queue.sealed_count()
         });
         self.wait_until(|queue| queue.has_retired(runs))?;
-        while self.store.is_behind()? {
+        while self.store.is_behind(std::time::Duration::ZERO)? {
             self.flusher.lock().check()?;
             std::thread::sleep(super::flush::COMPACTION_PAUSE);
         }

@@ -23,7 +23,7 @@ const WRITER_GONE_AFTER: Duration = Duration::from_millis(50);
 impl Host {
     /// Writes sealed runs in order, until [`Self::stop_flusher`].
     pub fn run_flusher(&self) {
-        let mut flusher = self.flusher.lock();
+        let (mut flusher, mut last_written) = (self.flusher.lock(), Instant::now());
         while !flusher.stopped {
             if self.tiers.read().queue.is_in_cut() {
                 flusher.compacts_at = flusher.compacts_at.map(|_| Instant::now() + COMPACTION_DELAY);
@@ -40,7 +40,7 @@ impl Host {
                 continue;
             };
             let outcome = parking_lot::MutexGuard::unlocked(&mut flusher, move || {
-                if self.store.is_behind()? {
+                if self.store.is_behind(last_written.elapsed())? {
                     return Ok(false);
                 }
                 (self.observer)(Moment::BeforeWriteBack);
@@ -49,7 +49,10 @@ impl Host {
             flusher.trouble = outcome.clone().err();
             self.queue_changed.notify_all();
             let pause = match outcome {
-                Ok(true) => continue,
+                Ok(true) => {
+                    last_written = Instant::now();
+                    continue;
+                }
                 Ok(false) => COMPACTION_PAUSE,
                 Err(error) => {
                     tracing::error!("writes are refused until this passes: {error}");

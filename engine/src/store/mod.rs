@@ -9,6 +9,7 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use embank_api::key::Key;
 use embank_api::{Code, Context, Result};
@@ -31,7 +32,10 @@ const DEFAULT_CACHE_BYTES: u64 = 32 << 20;
 const FILE_BYTES: u64 = 64 << 20;
 const COMPACT_AT_FILES: i32 = 20;
 /// Every file in level 0 costs each read a filter check, and ingestion has no stall of its own.
-const STALL_AT_FILES: u64 = 48;
+const STALL_AT_FILES: u64 = 64;
+/// From here files come in slowly, so that writers get many short waits instead of a long one.
+const SLOW_AT_FILES: u64 = 48;
+const SLOW_PAUSE: Duration = Duration::from_millis(150);
 /// RocksDB can't cache indexes and filters without the rows' blocks, which are cached better above.
 /// When only some reads may add to the cache, those blocks push out far less.
 const READS_PER_CACHING_READ: u64 = 8;
@@ -371,13 +375,14 @@ impl Store {
         let _ = self.db().map(|db| db.set_options(&[("level0_file_num_compaction_trigger", &files)]));
     }
 
-    /// Whether compaction must catch up before more is ingested.
-    pub fn is_behind(&self) -> Result<bool> {
+    /// Whether compaction must catch up before a file that has `waited` so long is ingested.
+    pub fn is_behind(&self, waited: Duration) -> Result<bool> {
         let Ok(db) = self.db() else { return Ok(false) };
         let property = |name: &properties::PropName| checked(db.property_int_value(name), "asking RocksDB");
         // After a failed compaction nothing would catch up, and ingesting deals with the cause.
         let is_compacting = property(properties::NUM_RUNNING_COMPACTIONS)? != Some(0);
-        Ok(is_compacting && property(&properties::num_files_at_level(0))? >= Some(STALL_AT_FILES))
+        let limit = if waited < SLOW_PAUSE { SLOW_AT_FILES } else { STALL_AT_FILES };
+        Ok(is_compacting && property(&properties::num_files_at_level(0))? >= Some(limit))
     }
 
     fn new_file(&self) -> Result<SortedFile> {
@@ -391,7 +396,7 @@ impl Store {
         sorted: impl Iterator<Item = (Key, Option<&'a [f32]>)>,
     ) -> Result<SortedFile> {
         // Whole filters stay in RAM, at about two bytes a row, and may take half of the cache.
-        let pinned_bytes = STALL_AT_FILES * 2 * sorted.size_hint().0 as u64;
+        let pinned_bytes = SLOW_AT_FILES * 2 * sorted.size_hint().0 as u64;
         let options = options(&self.cache.0, pinned_bytes > self.cache.1 / 2);
         let (stamp, mut buffer) = (self.ages.get().map(Ages::stamp), Vec::new());
         self.write_file_with(&options, |file| {

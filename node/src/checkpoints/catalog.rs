@@ -166,7 +166,8 @@ impl Catalog {
         let is_complete = |entry: &Entry| entry.checkpoint.state == CheckpointState::Complete;
         let last_unmixed = self.entries.iter().rposition(|entry| is_complete(entry) && !entry.is_mixed);
         let spared = last_unmixed.filter(|&at| self.entries[at..].iter().any(|entry| entry.is_mixed));
-        let newest = self.entries.iter().rposition(is_complete);
+        // A named one, such as an export takes, may be deleted at any time.
+        let newest = self.entries.iter().rposition(|it| is_complete(it) && it.checkpoint.name.is_none());
         for at in (0..self.entries.len()).rev() {
             let is_in_use = spared == Some(at) || self.is_in_use(&self.entries[at].checkpoint.id);
             if self.entries[at].is_for_move && self.entries[at].checkpoint.state.is_final() {

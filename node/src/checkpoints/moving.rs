@@ -21,9 +21,12 @@ fn hindrance(catalog: &Catalog) -> Option<String> {
 }
 
 impl Coordinator {
-    /// Those from before the table had a bucket. They stay complete whatever becomes of this.
+    /// Those from before the table had this bucket. They stay complete whatever becomes of this.
     pub async fn upload_old_checkpoints(self: &Arc<Self>) -> Result<()> {
-        let is_old = |it: &Checkpoint| it.state == CheckpointState::Complete && it.url.is_none();
+        let Some(bucket) = &self.bucket else { return Ok(()) };
+        let is_old = |it: &Checkpoint| {
+            it.state == CheckpointState::Complete && it.local && it.url != Some(bucket.manifest_url(&it.id))
+        };
         while let Some(Checkpoint { id, .. }) = self.list().into_iter().find(is_old) {
             let _transferring = self.transferring.lock().await;
             let (checkpoint, _in_use) = self.take_into_use(id.as_str(), Use::Writing)?;

@@ -18,6 +18,8 @@ use crate::bucket::{Bucket, Pin};
 use crate::effort::{Progress, RETRY_PAUSE, aside};
 
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(30);
+/// An outage can't be told from keys that may only read, and each failure is logged.
+const PIN_RETRY_PAUSE: Duration = Duration::from_secs(5 * 60);
 const READER_CHECK_PAUSE: Duration = Duration::from_millis(10);
 
 /// A version that couldn't be loaded. Trying again may mean a large download, so that waits.
@@ -33,8 +35,8 @@ pub struct Loader {
     source: Source,
     files: Arc<Files>,
     failure: Option<Failure>,
-    /// The version that the bucket pin is for.
-    protected: Option<CheckpointId>,
+    /// The version that the bucket pin is for, and when that was tried.
+    protected: Option<(CheckpointId, Instant)>,
     /// Whether a file here has failed RocksDB's checks.
     suspects_damage: bool,
 }
@@ -176,11 +178,14 @@ impl Loader {
     }
 
     async fn protect(&mut self, bucket: &Bucket, manifest: &CheckpointManifest) -> Result<()> {
-        let id = Some(manifest.checkpoint.id.clone());
-        if self.protected != id {
+        let id = &manifest.checkpoint.id;
+        let has_pin = self.shared.bucket_pin.lock().is_some();
+        let is_done =
+            |(last, at): &(CheckpointId, Instant)| last == id && (has_pin || at.elapsed() < PIN_RETRY_PAUSE);
+        if !self.protected.as_ref().is_some_and(is_done) {
             let pin = bucket.pin(manifest).await?;
             let earlier = std::mem::replace(&mut *self.shared.bucket_pin.lock(), pin);
-            self.protected = id;
+            self.protected = Some((id.clone(), Instant::now()));
             Pin::release(earlier).await;
         }
         Ok(())

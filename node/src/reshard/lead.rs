@@ -83,8 +83,10 @@ impl Member {
         let mut recorded = Ok(());
         block_in_place(|| {
             self.leader.wish.send_if_modified(|wish| {
+                // Asking again brings the next attempt forward, and what went wrong before is no news.
+                *self.leader.error.lock() = None;
                 if *wish == shards {
-                    return false;
+                    return true;
                 }
                 recorded = self.site.record_wish(shards, self.config.table.spec.shards);
                 recorded.as_ref().inspect(|()| *wish = shards).is_ok()
