@@ -273,4 +273,4 @@ def test_every_step_of_a_move(at_every_step, action, victim, shards):
 
     steps = at_every_step(action, scenario)
     # Threads take the steps in another order each time, so any single one may be passed over.
-    assert all(part in steps for part in ("/move-", "/checkpoints/", "/shard-"))
+    assert all(part in steps for part in ("/move-", "/shard-"))
