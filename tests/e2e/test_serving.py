@@ -47,8 +47,10 @@ class Pipeline:
 @pytest.fixture(scope="module")
 def table():
     store = {"objectStore": bucket.object_store()}
-    Table("ratings").apply_example(checkpoints=store)
-    return Table("ratings-serving").apply_example(follow=store)
+    source = Table("ratings").apply_example(checkpoints=store).resource()["metadata"]
+    # Another module's table of that name has left checkpoints in the bucket.
+    which = {"namespace": source["namespace"], "uid": source["uid"]}
+    return Table("ratings-serving").apply_example(follow=store | which)
 
 
 @pytest.fixture(scope="module")
